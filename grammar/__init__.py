@@ -1,0 +1,1 @@
+"""The grammar of the spec language, shipped as `rnnc.grammar`."""

@@ -1,0 +1,1 @@
+"""Hand-written Triton that generated kernels call, shipped as `rnnc.kernels`."""

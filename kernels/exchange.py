@@ -1,0 +1,38 @@
+"""How the programs that share a tile of rows wait for each other.
+
+Each stores its units of a value in scratch memory, calls `arrive`, and calls `wait` before it reads the whole value.
+Scratch has two slots, used by turns: a program that is one step ahead writes the slot that nobody is reading.
+
+With TOGETHER false the programs need not be running at once, and nobody waits. The host then launches each step
+once for every exchange and once more. Each launch repeats the step and gets one exchange further with valid data.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def region(scratch: tl.tensor, offset: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """A typed pointer into the scratch bytes."""
+    return tl.multiple_of((scratch + offset).to(tl.pointer_type(dtype)), 16)
+
+
+@triton.jit
+def arrive(counter: tl.tensor, TOGETHER: tl.constexpr) -> None:
+    tl.debug_barrier()  # a release covers only its own warp's stores
+    if TOGETHER:
+        tl.atomic_add(counter, 1, sem="release", scope="gpu")
+
+
+@triton.jit
+def wait(counter: tl.tensor, arrivals: tl.tensor, TOGETHER: tl.constexpr) -> None:
+    """Spin until the counter reaches `arrivals`. The launch is cooperative, so the others are sure to come."""
+    if TOGETHER:
+        while tl.atomic_add(counter, 0, sem="acquire", scope="gpu") - arrivals < 0:  # right across wrap-around
+            pass
+
+
+@triton.jit
+def sum_parts(partials: tl.tensor, PARTS: tl.constexpr) -> tl.tensor:
+    """Add up the partial sums of each row, [rows, 1] pointers, in the same order in every program."""
+    return tl.sum(tl.load(partials + tl.arange(0, PARTS)[None, :], cache_modifier=".cg"), 1, keep_dims=True)

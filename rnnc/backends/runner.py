@@ -1,0 +1,18 @@
+"""What every backend gives the runtime."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from torch import Tensor
+
+
+class Runner(Protocol):
+    def __call__(self, like: Tensor, *inputs: Tensor | None) -> Sequence[Tensor]:
+        """Run a Launch: take its `inputs`, give its `outputs`. No output shares memory with anything else.
+
+        `like` is a sequence with the batch, length, dtype and device of the call. Only an initial state may be None,
+        which means zeros.
+        """
+
+    def describe(self) -> list[str]:
+        """How the launch runs, for `explain`."""

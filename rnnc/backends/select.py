@@ -1,0 +1,101 @@
+"""Which backend runs a call, and why."""
+
+import warnings
+from functools import cache
+from importlib.util import find_spec
+
+import torch
+
+from rnnc.backends.runner import Runner
+from rnnc.backends.torch.run import TorchRunner
+from rnnc.errors import BackendError, suggest
+from rnnc.passes.launch import Launch
+from rnnc.passes.plan import Arithmetic
+from rnnc.passes.split_gates import Unplannable
+
+BACKENDS = ("auto", "triton", "torch")
+PRECISIONS = ("auto", "ieee")
+
+
+def check_choice(what: str, value: str, choices: tuple[str, ...]) -> str:
+    if value not in choices:
+        raise BackendError(f"there is no {what} {value!r}: {suggest(str(value), choices)}")
+    return value
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def uses_tf32(precision: str, device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether float32 products may round their operands, which follows the switch that nn.LSTM follows."""
+    if precision == "ieee" or dtype is not torch.float32 or device.type != "cuda":
+        return False
+    return bool(torch.backends.cudnn.rnn.fp32_precision == "tf32")  # type: ignore[attr-defined]
+
+
+def _triton_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+    if dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        return f"the Triton kernels do not compute in {dtype_name(dtype)}"
+    if find_spec("triton") is None:
+        return "Triton is not installed"
+    from rnnc.backends.triton.run import interpreted
+
+    if interpreted():
+        return None
+    if device.type != "cuda":
+        return f"Triton needs a CUDA device, or TRITON_INTERPRET=1, and the model is on {device}"
+    if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+        return "the Triton kernels need an NVIDIA GPU of compute capability 8.0 or newer"
+    return None
+
+
+@cache
+def choose(requested: str, device: torch.device, dtype: torch.dtype) -> tuple[str, str]:
+    """The backend and the reason for it."""
+    if requested == "torch":
+        return "torch", "it was asked for"
+    if requested == "auto" and device.type != "cuda":
+        return "torch", f"the model is on {device}"
+    obstacle = _triton_obstacle(device, dtype)
+    if obstacle is None:
+        return "triton", "it was asked for" if requested == "triton" else f"the model is on {device}"
+    if requested == "triton":
+        raise BackendError(f"backend='triton' cannot run: {obstacle}")
+    return "torch", obstacle
+
+
+class Runners:
+    """The runners of one launch, each built when a call first needs it."""
+
+    def __init__(self, launch: Launch) -> None:
+        self.launch = launch
+        self._built: dict[tuple[object, ...], tuple[Runner, str]] = {}
+
+    def get(self, requested: str, precision: str, like: torch.Tensor) -> tuple[Runner, str]:
+        """The runner for calls like this one, and a sentence on why."""
+        device, dtype, shape = like.device, like.dtype, like.shape
+        backend, reason = choose(requested, device, dtype)
+        if not shape[0] * shape[1]:
+            backend, reason = "torch", "the input is empty"
+        batch = 0 if backend == "torch" else shape[1 - self.launch.time_axis]
+        key = (backend, reason, batch, device, dtype, uses_tf32(precision, device, dtype))
+        if key not in self._built:
+            self._built[key] = self._build(*key)
+        return self._built[key]
+
+    def _build(
+        self, backend: str, reason: str, batch: int, device: torch.device, dtype: torch.dtype, tf32: bool
+    ) -> tuple[Runner, str]:
+        is_cuda_float32 = device.type == "cuda" and dtype is torch.float32
+        cuda_precision = ("tf32" if tf32 else "ieee") if is_cuda_float32 else None
+        try:
+            if backend == "triton":
+                from rnnc.backends.triton.run import TritonRunner
+
+                arithmetic = Arithmetic(dtype_name(dtype), ieee=cuda_precision == "ieee")
+                return TritonRunner(self.launch, batch, device, arithmetic, cuda_precision), f"triton, because {reason}"
+        except Unplannable as error:
+            reason = str(error)
+            warnings.warn(f"rnnc runs a layer on the slower PyTorch backend, because {reason}", stacklevel=1)
+        return TorchRunner(self.launch, cuda_precision), f"torch, because {reason}"

@@ -1,0 +1,55 @@
+"""Running generated PyTorch code."""
+
+import threading
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+
+from rnnc.backends.source import load
+from rnnc.backends.torch.emit import function_source, host_source, loops_source
+from rnnc.ir.graph import Graph, Type
+from rnnc.ir.ops import FUNCTIONS
+from rnnc.passes.launch import Launch
+
+_precision_lock = threading.RLock()
+
+
+class HostRunner:
+    """Runs what comes before and after the loops with PyTorch, and leaves the loops to `loops`."""
+
+    def __init__(self, launch: Launch, loops: Callable[..., Sequence[Tensor]], cuda_precision: str | None) -> None:
+        self._run = partial(load(host_source(launch))["run"], loops)
+        self._precision = cuda_precision
+
+    def __call__(self, like: Tensor, *inputs: Tensor | None) -> Sequence[Tensor]:
+        outputs: Sequence[Tensor]
+        if self._precision is None:
+            outputs = self._run(like, *inputs)
+            return outputs
+        # A recurrent layer follows PyTorch's TF32 switch for RNNs, but cuBLAS reads only the one for matmul.
+        with _precision_lock:
+            matmul = torch.backends.cuda.matmul
+            previous, matmul.fp32_precision = matmul.fp32_precision, self._precision
+            try:
+                outputs = self._run(like, *inputs)
+            finally:
+                matmul.fp32_precision = previous
+        return outputs
+
+
+class TorchRunner(HostRunner):
+    def __init__(self, launch: Launch, cuda_precision: str | None = None) -> None:
+        super().__init__(launch, load(loops_source(launch))["loops"], cuda_precision)
+
+    def describe(self) -> list[str]:
+        return ["a Python loop of PyTorch ops, with the input products hoisted"]
+
+
+@cache
+def activation(name: str) -> Callable[[Tensor], tuple[Tensor]]:
+    """One of the language's functions, over tensors."""
+    value = Graph().leaf("sequence", "v", Type((1,), per_row=True))
+    function: Callable[[Tensor], tuple[Tensor]] = load(function_source([value], [FUNCTIONS[name].build(value)]))["run"]
+    return function

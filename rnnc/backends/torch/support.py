@@ -1,0 +1,49 @@
+"""Functions that generated PyTorch code calls."""
+
+import torch
+from torch import Tensor
+
+
+def matmul(vectors: Tensor, matrix: Tensor) -> Tensor:
+    return (vectors if vectors.dtype is matrix.dtype else vectors.to(matrix.dtype)) @ matrix
+
+
+def outer(left: Tensor, right: Tensor, like: Tensor) -> Tensor:
+    return left.reshape(-1, left.shape[-1]).t().to(like.dtype) @ right.reshape(-1, right.shape[-1]).to(like.dtype)
+
+
+def spread(value: Tensor | float, shape: tuple[int, ...], like: Tensor) -> Tensor:
+    return value.expand(shape) if isinstance(value, Tensor) else like.new_full(shape, value)
+
+
+def maximum(a: Tensor | float, b: Tensor | float) -> Tensor:
+    """Unlike torch.maximum, a tie sends the whole gradient to `a`."""
+    if isinstance(a, Tensor) and not isinstance(b, Tensor):
+        return torch.clamp_min(a, b)
+    return torch.where((a >= b) | (a != a), a, b)  # type: ignore[arg-type]
+
+
+def minimum(a: Tensor | float, b: Tensor | float) -> Tensor:
+    if isinstance(a, Tensor) and not isinstance(b, Tensor):
+        return torch.clamp_max(a, b)
+    return torch.where((a <= b) | (a != a), a, b)  # type: ignore[arg-type]
+
+
+def softplus(x: Tensor) -> Tensor:
+    return torch.nn.functional.softplus(x, threshold=40)  # the default of 20 is too low for float64
+
+
+def wide_dtype(dtype: torch.dtype) -> torch.dtype:
+    """What state is kept in."""
+    return torch.float64 if dtype is torch.float64 else torch.float32
+
+
+def widen(value: Tensor) -> Tensor:
+    return value.to(wide_dtype(value.dtype))
+
+
+def stack(steps: list[Tensor], axis: int, shape: tuple[int, ...], dtype: torch.dtype, like: Tensor) -> Tensor:
+    """Empties `steps`, so that they are freed before the next sequence is stacked."""
+    whole = torch.stack(steps, axis).to(dtype) if steps else like.new_zeros(shape, dtype=dtype)
+    steps.clear()
+    return whole

@@ -1,0 +1,1 @@
+"""The Triton backend: each layer's whole time loop as one persistent GPU kernel."""

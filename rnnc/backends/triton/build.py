@@ -1,0 +1,46 @@
+"""Compiling a kernel for a GPU that need not be present. The binary goes to Triton's cache."""
+
+import re
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from rnnc.backends.source import load
+from rnnc.backends.triton.emit import Kernel
+from rnnc.errors import BackendError
+from rnnc.passes.plan import Device
+
+
+@dataclass(frozen=True)
+class Binary:
+    cubin: bytes
+    ptx: str
+    registers: int
+    spilled_bytes: int
+    shared_bytes: int
+
+    def __str__(self) -> str:
+        return (
+            f"{len(self.cubin):,} bytes of machine code, {self.registers} registers, "
+            f"{self.spilled_bytes} bytes spilled, {self.shared_bytes:,} bytes of shared memory"
+        )
+
+
+def build(kernel: Kernel, device: Device) -> Binary:
+    if triton.knobs.runtime.interpret:
+        raise BackendError("Triton cannot build GPU binaries while TRITON_INTERPRET is set: unset it")
+    # As at run time, where every pointer comes from PyTorch's allocator.
+    aligned = {(n,): [["tt.divisibility", 16]] for n, type in enumerate(kernel.signature.values()) if "*" in type}
+    source = ASTSource(load(kernel.source)[kernel.name], kernel.signature, {"TOGETHER": True}, aligned)
+    compiled = triton.compile(source, GPUTarget("cuda", device.capability, 32), kernel.options(together=True))
+    with TemporaryDirectory() as folder:
+        path = Path(folder, "kernel.cubin")
+        path.write_bytes(compiled.asm["cubin"])
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", path], text=True)
+    registers, stack = map(int, re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0])
+    return Binary(compiled.asm["cubin"], compiled.asm["ptx"], registers, stack, compiled.metadata.shared)

@@ -1,0 +1,107 @@
+"""A planned launch as a Triton source file. Imports no Triton."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+from rnnc.backends.source import indent, wrapped
+from rnnc.backends.triton.emit_loop import HELPERS, RESERVED, SCALARS, LoopEmitter
+from rnnc.backends.triton.layout import Layout
+from rnnc.ir.names import Names
+from rnnc.passes.launch import Launch
+from rnnc.passes.plan import Arithmetic, Device, LoopPlan, plan_launch
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    source: str
+    signature: dict[str, str]
+    """Triton's type for each parameter: those of each loop and its `tiles`, then SCALARS, then TOGETHER."""
+    layouts: tuple[Layout, ...]
+
+    @property
+    def exchanges(self) -> int:
+        return max(layout.plan.exchanges for layout in self.layouts)
+
+    @property
+    def warps(self) -> int:
+        return max(layout.plan.warps for layout in self.layouts)
+
+    def options(self, together: bool) -> dict[str, int]:
+        return {"num_warps": self.warps, "num_stages": 1, "launch_cooperative_grid": together and self.exchanges > 0}
+
+    def tiles(self, batch: int, processors: int | None) -> list[int]:
+        """For each loop, how many tiles of rows get programs of their own. With no `processors`, all do."""
+        share = processors // len(self.layouts) if processors and self.exchanges else None
+        plans = [layout.plan for layout in self.layouts]
+        return [min(p.row_tiles(batch), max(1, share // p.parts)) if share else p.row_tiles(batch) for p in plans]
+
+    def programs(self, tiles: list[int]) -> int:
+        return sum(count * layout.plan.parts for count, layout in zip(tiles, self.layouts, strict=True))
+
+    def describe(self, batch: int, device: Device) -> list[str]:
+        programs = self.programs(self.tiles(batch, device.processors))
+        lines = [f"kernel {self.name}: one launch of {programs} program{'s' * (programs > 1)}, {self.warps} warps each"]
+        descriptions = [layout.describe() for layout in self.layouts]
+        if all(description == descriptions[0] for description in descriptions):
+            return lines + descriptions[0]
+        return lines + [f"loop {n}: {line}" for n, description in enumerate(descriptions) for line in description]
+
+
+def kernel_for(launch: Launch, batch: int, device: Device, arithmetic: Arithmetic, interpreted: bool = False) -> Kernel:
+    return _emit(launch, plan_launch(launch.gate_loops, batch, device, arithmetic), arithmetic, interpreted)
+
+
+@lru_cache(maxsize=1024)
+def _emit(launch: Launch, plans: tuple[LoopPlan, ...], arithmetic: Arithmetic, interpreted: bool) -> Kernel:
+    layouts = tuple(Layout(loop, plan, arithmetic) for loop, plan in zip(launch.gate_loops, plans, strict=True))
+    names = Names(RESERVED)
+    kernel_name = names.fresh(launch.names[0])
+    defined: dict[tuple[str, ...], str] = {}
+    functions: list[list[str]] = []
+    signature: dict[str, str] = {}
+    dispatch, start = ["program = tl.program_id(0)"], ""
+    for index, (layout, reverse) in enumerate(zip(layouts, launch.reverse, strict=True)):
+        emitter = LoopEmitter(layout, launch.time_major)
+        own = emitter.parameters | ({"scratch": "*u8"} if layout.plan.exchanges else {}) | {"tiles": "i32"}
+        if (key := (*own, *emitter.body)) not in defined:
+            defined[key] = names.fresh(f"{launch.names[index]}_loop")
+            parameters = ["program", *own, *SCALARS, "REVERSE: tl.constexpr", "TOGETHER: tl.constexpr"]
+            docstring = [f'"""Sequences are {"[T, B, n]" if launch.time_major else "[B, T, n]"}. The plan:', ""]
+            docstring += [*layout.describe(), '"""']
+            functions.append(["@triton.jit", *wrapped(f"def {defined[key]}(", parameters, "):"), *indent(docstring + emitter.body)])
+        prefix = f"loop{index}_" if len(layouts) > 1 else ""
+        arguments = {prefix + name: type for name, type in own.items()}
+        signature |= arguments
+        program = f"program - ({start})" if start else "program"
+        call = wrapped(f"{defined[key]}(", [program, *arguments, *SCALARS, str(reverse), "TOGETHER"], ")")
+        start += f"{' + ' if start else ''}{prefix}tiles * {layout.plan.parts}"
+        if len(layouts) == 1:
+            dispatch += call
+        else:
+            branch = "else:" if index == len(layouts) - 1 else f"{'elif' if index else 'if'} program < {start}:"
+            dispatch += [branch, *indent(call)]
+    signature |= dict.fromkeys(SCALARS, "i32")
+    numbers = [f'"{name}"' for name, type in signature.items() if type == "i32"]
+    functions.append(
+        [
+            *wrapped("@triton.jit(do_not_specialize=[", numbers, "])"),
+            *wrapped(f"def {kernel_name}(", [*signature, "TOGETHER: tl.constexpr"], "):"),
+            *indent(dispatch),
+        ]
+    )
+    code = "\n\n\n".join("\n".join(function) for function in functions)
+    header = _header(code, fast=arithmetic.bytes == 2 and not interpreted)
+    return Kernel(kernel_name, f"{header}\n\n\n{code}\n", signature | {"TOGETHER": "constexpr"}, layouts)
+
+
+def _header(code: str, fast: bool) -> str:
+    statements = "\n".join(line for line in code.split("\n") if not line.lstrip().startswith("#"))
+    lines = ["# Generated by rnnc. Edit the spec, not this file.", "import triton", "import triton.language as tl", ""]
+    for module, helpers in HELPERS.items():
+        used = [name for name in helpers if f"{name}(" in statements]
+        used = [f"fast_{name} as {name}" if fast and name in ("sigmoid", "tanh") else name for name in used]
+        lines += [f"from rnnc.kernels.{module} import {', '.join(used)}"] if used else []
+    return "\n".join(lines).rstrip()

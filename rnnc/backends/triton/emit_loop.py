@@ -1,0 +1,258 @@
+"""One planned loop as a Triton function. Imports no Triton."""
+
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
+
+from rnnc.backends.source import Writer, indent, tuple_of
+from rnnc.backends.triton.layout import Layout
+from rnnc.ir.graph import Node, walk
+from rnnc.ir.names import Names
+from rnnc.ir.ops import OPS
+from rnnc.passes.plan import ProductPlan
+from rnnc.passes.split_gates import Port
+
+HELPERS = {
+    "activations": ("maximum", "minimum", "relu", "sigmoid", "softplus", "tanh"),
+    "exchange": ("arrive", "region", "sum_parts", "wait"),
+    "product": ("gates", "load_operand", "load_weights", "multiply", "stream", "weight_columns"),
+}
+SCALARS = ("batch", "length", "first", "last")
+"""Run-time sizes, and the range of steps that one launch runs."""
+RESERVED = (
+    *(name for names in HELPERS.values() for name in names),
+    *SCALARS,
+    *("triton", "tl", "program", "tiles", "scratch", "REVERSE", "TOGETHER"),
+    *("part", "tile", "lane", "rows", "real", "at", "hop", "step", "more", "slot", "counter", "arrivals"),
+)
+TRITON_TYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
+
+
+def _plus(offset: int) -> str:
+    return f" + {offset}" if offset else ""
+
+
+class LoopEmitter:
+    """`parameters` maps the names of a loop's own parameters to their Triton types, and `body` is its code."""
+
+    def __init__(self, layout: Layout, time_major: bool) -> None:
+        self.layout, self.time_major = layout, time_major
+        self.loop, self.plan = layout.loop, layout.plan
+        self.names = Names(RESERVED)
+        operands = [arg for phase in self.loop.phases for node in phase for arg in node.args]
+        roots = [*self.loop.carries.values(), *(node for _, node in self.loop.stores), *operands]
+        self.writer = Writer(self.names, self._spelling, self.loop.nodes, roots)
+        self.dtype = f"tl.{layout.arithmetic.dtype}"
+        self.precision = repr("ieee" if layout.arithmetic.ieee else "tf32")
+        self.suffix = {width: f"_{width}" if len(self.loop.widths) > 1 else "" for width in self.loop.widths}
+        self.units = {width: self.names.fresh(f"units{suffix}") for width, suffix in self.suffix.items()}
+        self.owned = {width: self.names.fresh(f"owned{suffix}") for width, suffix in self.suffix.items()}
+        self.parameters: dict[str, str] = {}
+        self._declare_parameters()
+        self.columns: dict[Node, str] = {}
+        self.held: dict[Node, list[str]] = {}
+        self.shared: dict[int, str] = {}
+        self.ahead: dict[Node, str] = {}
+        self.unstored = list(self.loop.stores)
+        self.body = [*self._setup(), f"tile = program // {self.plan.parts}"]
+        self.body += [f"while tile * {self.plan.rows} < batch:", *indent([*self._tile(), "tile += tiles"])]
+
+    def _declare_parameters(self) -> None:
+        source, pointer = self.loop.source, f"*{TRITON_TYPES[self.layout.arithmetic.dtype]}"
+
+        def declare(hint: str, type: str) -> str:
+            self.parameters[name := self.names.fresh(hint)] = type
+            return name
+
+        self.reads = {}
+        for index in self.layout.vectors:
+            read = source.reads[index]
+            type = "*u1" if read.type.boolean else "*fp32" if read in source.wide_reads else pointer
+            self.reads[index] = declare(f"{read.name or 'read'}_ptr", type)
+        self.packed = {node: declare(f"{node.name or 'product'}_packed", pointer) for node in self.loop.products}
+        self.initial = [declare(f"{state.value.name}_initial", pointer) for state in source.states]
+        self.writes = [declare(f"{w.value.name or 'write'}_out", "*fp32" if w.wide else pointer) for w in source.writes]
+        self.final = [declare(f"{state.value.name}_final", pointer) for state in source.states]
+        self.given = [declare(f"{state.value.name}_given", "i32") for state in source.states]
+
+    def _spelling(self, node: Node) -> str:
+        if node.op != "spread":
+            return OPS[node.op].triton
+        shape = (self.plan.rows if node.type.per_row else 1, self.plan.block(node.type.width) if node.type.shape else 1)
+        return f"(tl.zeros({shape}, tl.float32) + ({{0}}))"
+
+    def _in_width(self, width: int) -> str:
+        """The test for units that exist, or nothing where all do."""
+        return "" if self.layout.units(width) == width else f"({self.units[width]} < {width})"
+
+    def _address(self, pointer: str, row: str, whole: Node, port: Port, gate: Node) -> str:
+        if not gate.type.shape:
+            return f"{pointer} + {row}"
+        return f"{pointer} + {row} * {whole.type.width}{_plus(port.offset)} + {self.units[gate.type.width]}"
+
+    def _mask(self, gate: Node) -> str:
+        return self.owned[gate.type.width] if gate.type.shape else "real"
+
+    def _setup(self) -> Iterator[str]:
+        """What does not depend on the rows: the program's units and its weights."""
+        yield f"part = program % {self.plan.parts}"
+        for width, units in self.units.items():
+            yield f"{units} = part * {self.plan.block(width)} + tl.arange(0, {self.plan.block(width)})[None, :]"
+        for node in self.loop.nodes:
+            if node.op == "load" and not node.type.per_row:
+                pointer = self.reads[node.attrs[0].index]
+                if node.type.shape:
+                    mask = self._in_width(node.type.width)
+                    pointer += f"{_plus(node.attrs[0].offset)} + {self.units[node.type.width]}"
+                    pointer += f", {mask[1:-1]}, 0.0" if mask else ""
+                yield f"{self.writer.bind(node)} = tl.load({pointer}).to(tl.float32)"
+        yield from self.writer.statements(node for node in self.loop.nodes if not node.type.per_row)
+        for node, product in self.layout.products.items():
+            width, stem = node.type.width, node.name or "product"
+            columns = self.columns[node] = self.names.fresh(f"{stem}_columns")
+            sizes = f"GATES={product.gates}, BLOCK={self.plan.block(width)}, UNITS={self.layout.units(width)}"
+            yield f"{columns} = weight_columns({self.packed[node]}, part, {sizes}, DEPTH={product.depth}, FLIP={product.flip})"
+            self.held[node] = [self.names.fresh(f"{stem}_weights") for _ in product.held]
+            for name, start, size in zip(self.held[node], accumulate(product.held, initial=0), product.held, strict=False):
+                yield f"{name} = load_weights({columns}, {start}, {size}, {_form(product)})"
+
+    def _ready(self, node: Node) -> bool:
+        return all(arg in self.writer for arg in node.args)
+
+    def _tile(self) -> Iterator[str]:
+        """The whole sequence, for one tile of rows."""
+        yield f"lane = tl.arange(0, {self.plan.rows})"
+        yield f"rows = tile.to(tl.int64) * {self.plan.rows} + lane[:, None]"
+        yield "real = rows < batch"
+        for width, owned in self.owned.items():
+            yield f"{owned} = real & {self._in_width(width)}".removesuffix(" & ")
+        if self.plan.exchanges:
+            yield from self._scratch()
+        for carry in self.loop.carries:
+            index = carry.attrs[0].index
+            address = self._state_address(self.initial, carry)
+            yield f"{self.writer.bind(carry)} = tl.load({address}, {self._mask(carry)} & ({self.given[index]} != 0), 0.0).to(tl.float32)"
+        time = "(length - 1 - first if REVERSE else first)"
+        yield f"at = {time}.to(tl.int64) * batch + rows" if self.time_major else f"at = rows * length + {time}"
+        yield f"hop = {'-batch if REVERSE else batch' if self.time_major else '-1 if REVERSE else 1'}"
+        sequences = [node for node in self.loop.nodes if node.op == "load" and node.type.per_row]
+        self.ahead = {node: self.names.fresh(f"{node.name}_ahead") for node in sequences}
+        yield from self._load_ahead("at", "")
+        yield "step = first"
+        yield "while step < last:"
+        yield from indent(self._step())
+        for carry in self.loop.carries:
+            yield f"tl.store({self._state_address(self.final, carry)}, {self.writer[carry]}, {self._mask(carry)})"
+
+    def _state_address(self, pointers: list[str], carry: Node) -> str:
+        port = carry.attrs[0]
+        return self._address(pointers[port.index], "rows", self.loop.source.states[port.index].value, port, carry)
+
+    def _scratch(self) -> Iterator[str]:
+        base = f"tile.to(tl.int64) * {self.layout.tile_bytes}"
+        yield f"counter = region(scratch, {base}, tl.int32)"
+        yield "arrivals = 0"
+        for node, region in self.layout.regions.items():
+            if region.offset not in self.shared:
+                name = self.shared[region.offset] = self.names.fresh(f"{node.args[0].name or node.op}_shared")
+                dtype = self.dtype if node.op == "product" else "tl.float32"
+                yield f"{name} = region(scratch, {base} + {region.offset}, {dtype})"
+
+    def _load_ahead(self, position: str, condition: str) -> Iterator[str]:
+        for node, name in self.ahead.items():
+            port = node.attrs[0]
+            address = self._address(self.reads[port.index], position, self.loop.source.reads[port.index], port, node)
+            yield f"{name} = tl.load({address}, {self._mask(node)}{condition}, 0)"
+
+    def _step(self) -> Iterator[str]:
+        for node, name in self.ahead.items():
+            yield f"{self.writer.bind(node)} = {name}{'' if node.type.boolean else '.to(tl.float32)'}"
+        prefetch = ["more = step + 1 < last", *self._load_ahead("(at + hop)", " & more")] if self.ahead else []
+        if self.plan.exchanges:
+            yield f"slot = step % 2 * {self.plan.rows} + lane"
+        else:
+            yield from prefetch
+        for number, phase in enumerate(self.loop.phases):
+            yield ""
+            yield from self.writer.statements(walk((a for node in phase for a in node.args), self.writer.__contains__))
+            if self.plan.exchanges:
+                yield from self._publish(phase)
+                yield "arrive(counter, TOGETHER)"
+                yield "# Whatever nobody is waiting for overlaps with the wait."
+                yield from prefetch if number == 0 else []
+                yield from self._whatever_is_ready()
+                yield f"arrivals += {self.plan.parts}"
+                yield "wait(counter, arrivals, TOGETHER)"
+            for node in phase:
+                yield from self.writer.quote(node.span)
+                yield from self._product(node) if node.op == "product" else self._sum(node)
+        yield ""
+        yield from self._whatever_is_ready()
+        assert not self.unstored
+        carries = self.loop.carries
+        yield f"{', '.join(self.writer[c] for c in carries)} = {', '.join(self.writer[n] for n in carries.values())}"
+        yield "at += hop"
+        yield "step += 1"
+
+    def _whatever_is_ready(self) -> Iterator[str]:
+        pointwise = (node for node in self.loop.nodes if node.op not in ("product", "sum") and self._ready(node))
+        yield from self.writer.statements(pointwise)
+        for port, node in self.unstored:
+            if node in self.writer:
+                address = self._address(self.writes[port.index], "at", self.loop.source.writes[port.index].value, port, node)
+                mask = self._mask(node) if node.type.shape else "real & (part == 0)"
+                yield f"tl.store({address}, {self.writer[node]}, {mask})"
+        self.unstored = [(port, node) for port, node in self.unstored if node not in self.writer]
+
+    def _zero_padded(self, gate: Node) -> str:
+        """Units past the width hold anything, NaN included, and must not reach a product or a sum."""
+        mask = self._in_width(gate.type.width)
+        return f"tl.where({mask[1:-1]}, {self.writer[gate]}, 0.0)" if mask else self.writer[gate]
+
+    def _shared_rows(self, node: Node, slot: str) -> str:
+        region = self.layout.regions[node]
+        return f"{self.shared[region.offset]} + {slot} * {region.depth}"
+
+    def _publish(self, phase: Iterable[Node]) -> Iterator[str]:
+        for node in {self.layout.regions[node]: node for node in phase}.values():
+            rows = self._shared_rows(node, "slot[:, None]")
+            if node.op == "sum":
+                yield f"tl.store({rows} + part, {self._own_sum(node)})"
+                continue
+            for index, gate in enumerate(node.args):
+                address = f"{rows}{_plus(index * self.layout.products[node].pitch)} + {self.units[gate.type.width]}"
+                yield f"tl.store({address}, {self.writer[gate]}, {self._mask(gate)})"
+
+    def _own_sum(self, node: Node) -> str:
+        return f"tl.sum({self._zero_padded(node.args[0])}, 1, keep_dims=True)"
+
+    def _sum(self, node: Node) -> Iterator[str]:
+        if self.plan.exchanges:
+            value = f"sum_parts({self._shared_rows(node, 'slot[:, None]')}, {self.layout.regions[node].depth})"
+        else:
+            value = self._own_sum(node)
+        yield f"{self.writer.bind(node, node.name or 'total')} = {value}"
+
+    def _product(self, node: Node) -> Iterator[str]:
+        product, total = self.layout.products[node], self.writer.bind(node, f"{node.name or 'product'}_total")
+        if self.plan.exchanges:
+            rows = self._shared_rows(node, "slot")
+            chunks = zip(accumulate(product.held, initial=0), product.held, strict=False)
+            operands = [f"load_operand({rows}, {start}, {size}, {_form(product)})" for start, size in chunks]
+        else:
+            operands = [f"{self._zero_padded(gate)}.to({self.dtype})" for gate in node.args]
+            operands = [f"tl.trans({operand})" if product.flip else operand for operand in operands]
+        shape = [self.plan.rows, product.gates * self.plan.block(node.type.width)]
+        shape = shape[::-1] if product.flip else [product.split, *shape] if product.split > 1 else shape
+        yield f"{total} = tl.zeros({tuple(shape)}, tl.float32)"
+        for operand, weights in zip(operands, self.held[node], strict=True):
+            yield f"{total} = multiply({operand}, {weights}, {total}, {product.flip}, {self.precision})"
+        if (held := sum(product.held)) < product.depth:
+            span = f"{held}, {product.depth}, {product.stream}, {_form(product)}"
+            yield f"{total} = stream({self._shared_rows(node, 'slot')}, {self.columns[node]}, {total}, {span}, {self.precision})"
+        used = {gate.attrs[0]: gate for gate in self.loop.nodes if gate.op == "gate" and gate.args[0] is node}
+        targets = [self.writer.bind(used[n]) if n in used else self.names.fresh("unused") for n in range(product.gates)]
+        yield f"{tuple_of(targets)} = gates({total}, {product.gates}, {_form(product)})"
+
+
+def _form(product: ProductPlan) -> str:
+    return f"FLIP={product.flip}, SPLIT={product.split}"

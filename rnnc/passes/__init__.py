@@ -1,0 +1,43 @@
+"""The pipeline from a checked cell to the programs that a backend runs. Imports no torch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from rnnc.ir.step import Program, Step
+from rnnc.passes.differentiate import differentiate
+from rnnc.passes.fuse_gates import fuse_gates
+from rnnc.passes.hoist import hoist
+from rnnc.passes.mask_steps import mask_steps
+
+Observer = Callable[[str, Step | Program], None]
+
+
+@dataclass(frozen=True)
+class Variant:
+    """What a call asks of a cell. Each variant is compiled separately, so none pays for what it does not use."""
+
+    masked: bool = False
+    resets: bool = False
+    all_states: bool = False
+    gradients: frozenset[str] | None = None
+    """The inputs and weights that need gradients, by key. None if nothing will be differentiated."""
+
+
+def lower(
+    step: Step, variant: Variant, observe: Observer = lambda name, ir: None
+) -> tuple[Program, Program | None]:
+    """The forward program and, if the variant has gradients, the backward one."""
+    step = fuse_gates(step)  # first, so that one product leaves the loop and not one for each gate
+    observe("fuse_gates", step)
+    step = mask_steps(step, variant.masked, variant.resets, variant.all_states, guard=variant.gradients is not None)
+    observe("mask_steps", step)  # before differentiating, which then covers masks and resets
+    backward = None
+    if variant.gradients is not None:
+        step, derivative = differentiate(step, variant.gradients)
+        observe("differentiate", derivative)
+        backward = hoist(derivative)  # the same pass moves the weight gradients out of this loop
+    forward = hoist(step)
+    observe("hoist", forward)
+    if backward:
+        observe("hoist_backward", backward)
+    return forward, backward

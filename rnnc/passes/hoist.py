@@ -1,0 +1,67 @@
+"""Move products out of the time loop, so that each runs once over all steps.
+
+A product that does not depend on state goes before the loop, and one that no state depends on goes after it.
+
+    h' = tanh(x @ W + h @ U)            from_x = x @ W
+    y = h' @ V                  ->      loop { h' = tanh(from_x + h @ U);  write h' }
+                                        y = h' @ V
+
+Pointwise work stays in the loop even where it could leave: there it costs no launch and no pass over memory.
+"""
+
+from rnnc.ir.graph import Node, dependents, rewrite, spans, walk
+from rnnc.ir.ops import is_collective
+from rnnc.ir.step import Loop, Program, Step, Write
+
+
+def hoist(step: Step) -> Program:
+    nodes, recurrent = walk(step.roots), step.recurrent()
+    nexts = [state.next for state in step.states]
+    feeding = set(walk(nexts))
+    later = dependents(nodes, lambda node: node in recurrent and is_collective(node) and node not in feeding)
+
+    def in_loop(node: Node) -> bool:
+        return node in recurrent and node not in later
+
+    def is_read(node: Node) -> bool:
+        is_whole = node.op in ("sequence", "weight") or is_collective(node) or node.type.is_matrix
+        return is_whole and node not in recurrent
+
+    wide = {step.results[key] for key in step.wide & step.results.keys()}
+    needed = [node for node in walk(step.results.values(), in_loop) if in_loop(node)]
+    views = _views([node for node in needed if node not in wide])
+    written = [node for node in needed if node not in views]
+
+    inside = walk([*nexts, *written], is_read)
+    reads = [node for node in inside if is_read(node)]
+    body = [node for node in inside if not is_read(node) and node.op != "state"]
+    before = walk(read.named("weights" if read.type.is_matrix else "") for read in reads)
+
+    new = rewrite(
+        step.results.values(),
+        step.graph,
+        lambda node, args: views.get(node, node) if in_loop(node) else None,
+        in_loop,
+    )
+    results = {key: new[node] for key, node in step.results.items()}
+    ready = {*before, *written}
+    after = [node for node in walk(results.values(), ready.__contains__) if node not in ready]
+    writes = tuple(Write(node, node in wide) for node in written)
+    wide_reads = frozenset(node for node in reads if node.op == "sequence" and node.attrs[0] in step.wide)
+    loop = Loop(tuple(reads), step.states, tuple(body), writes, wide_reads)
+    return Program(tuple(before), loop, tuple(after), results, step.wide)
+
+
+def _views(values: list[Node]) -> dict[Node, Node]:
+    """The values that need no store of their own, because they are some columns of another one."""
+    views: dict[Node, Node] = {}
+    homes: dict[Node, tuple[Node, int, int]] = {}
+    for value in sorted(values, key=lambda value: -value.type.width):
+        parts = value.parts()
+        home, index, start = homes.get(parts[0], (None, 0, 0))
+        if home and home.parts()[index : index + len(parts)] == parts:
+            views[value] = home.view(start, start + value.type.width)
+            continue
+        for index, (part, start, _) in enumerate(spans(parts)):
+            homes.setdefault(part, (value, index, start))
+    return views

@@ -1,0 +1,246 @@
+"""Choose how a loop is laid over a GPU: the rows and units that a program owns, and where its weights live.
+
+Every choice of tiles that fits is priced with a small cost model, and the cheapest wins. docs/kernels.md gives the
+reasons behind the forms and the constants.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from rnnc.ir.graph import Node
+from rnnc.passes.split_gates import GateLoop, Unplannable
+
+KB = 1024
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    capability: int
+    processors: int
+    shared_bytes: int
+    """The most shared memory that one program may use."""
+
+
+TARGETS = {
+    f"cuda:{device.capability}": device
+    for device in (
+        Device("A100", 80, 108, 163 * KB),
+        Device("A10", 86, 72, 99 * KB),
+        Device("L40S", 89, 142, 99 * KB),
+        Device("H100", 90, 132, 227 * KB),
+    )
+}
+"""What to plan for when there is no GPU to ask."""
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """How products are computed."""
+
+    dtype: str
+    ieee: bool = False
+    """Exact float32 products, which rules out the tensor cores."""
+
+    @property
+    def bytes(self) -> int:
+        return 4 if self.dtype == "float32" else 2
+
+
+@dataclass(frozen=True)
+class ProductPlan:
+    gates: int
+    """Rounded up to a power of two."""
+    pitch: int
+    """The room that each operand takes in the inner dimension, where they lie end to end."""
+    depth: int
+    """The inner dimension, with its padding."""
+    held: tuple[int, ...]
+    """The chunks of the inner dimension whose weights stay on chip. The rest is streamed at every step."""
+    stream: int
+    """The size of a streamed chunk."""
+    flip: bool
+    """Whether the weights are the left operand."""
+    split: int
+    """How many warps share the inner dimension."""
+
+
+@dataclass(frozen=True)
+class LoopPlan:
+    rows: int
+    parts: int
+    """How many programs share a tile of rows. Each owns a block of units in every width."""
+    blocks: tuple[tuple[int, int], ...]
+    """(width, units that a program owns)"""
+    warps: int
+    exchanges: int
+    """How often in a step the parts wait for each other."""
+    products: tuple[ProductPlan, ...]
+
+    def block(self, width: int) -> int:
+        return dict(self.blocks)[width]
+
+    def row_tiles(self, batch: int) -> int:
+        return ceil_div(batch, self.rows)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, multiple: int) -> int:
+    return ceil_div(a, multiple) * multiple
+
+
+def power_of_two(a: int) -> int:
+    """The least that is at least `a`."""
+    return 1 << max(a - 1, 0).bit_length()
+
+
+# Microseconds for one step on an H100.
+_STEP = 0.33
+_EXCHANGE = 1.1
+_PER_PART = 0.0008
+_PER_KB_HELD = 0.0063
+_PER_KB_HELD_WGMMA = 0.0035
+_PER_KB_STREAMED = 0.03
+_PER_KB_OPERAND = 0.024
+_PER_1024_UNITS = 0.3
+_PER_MILLION_FMA = {False: 0.3, True: 9.0}  # on tensor cores, and exact
+
+_MAX_ROWS = 64
+_MAX_UNITS = 2048
+"""Rows times units of one gate in one program. More would spill registers."""
+_MAX_OPERAND_BYTES = 64 * KB
+_STREAM_STAGES = 3
+
+
+def plan_launch(loops: Sequence[GateLoop], batch: int, device: Device, arithmetic: Arithmetic) -> tuple[LoopPlan, ...]:
+    """Plans for loops that run side by side in one launch, each on its share of the processors."""
+    share = replace(device, processors=max(1, device.processors // len(loops)))
+    return tuple(_plan_loop(loop, batch, share, arithmetic) for loop in loops)
+
+
+def _plan_loop(loop: GateLoop, batch: int, device: Device, arithmetic: Arithmetic) -> LoopPlan:
+    widest = loop.widths[0]
+    if not loop.phases:  # units are independent: one for each thread, and as many programs as that takes
+        units = min(power_of_two(widest), 128)
+        parts = ceil_div(widest, units)
+        return LoopPlan(128 // units, parts, _blocks(loop, parts, 1), 4, 0, ())
+    best = min(_candidates(loop, batch, device, arithmetic), key=lambda pair: pair[0], default=None)
+    if best is None:
+        raise Unplannable(f"a step does not fit the memory on the chip of {device.name}", loop.phases[0][0].span)
+    return best[1]
+
+
+def _blocks(loop: GateLoop, parts: int, least: int) -> tuple[tuple[int, int], ...]:
+    return tuple((width, max(least, power_of_two(ceil_div(width, parts)))) for width in loop.widths)
+
+
+def _candidates(loop: GateLoop, batch: int, device: Device, arithmetic: Arithmetic) -> Iterator[tuple[float, LoopPlan]]:
+    widest = loop.widths[0]
+    for parts in sorted({ceil_div(widest, 8 << shift) for shift in range(widest.bit_length())}):
+        if parts > device.processors:
+            continue
+        blocks = _blocks(loop, parts, 16 if parts == 1 else 8)
+        for rows in (1 << shift for shift in range(min(power_of_two(batch), _MAX_ROWS).bit_length())):
+            if rows * blocks[0][1] > _MAX_UNITS:
+                break
+            plan = LoopPlan(rows, parts, blocks, 8, len(loop.phases) if parts > 1 else 0, ())
+            if fitted := _place_weights(loop, plan, device, arithmetic):
+                waves = ceil_div(plan.row_tiles(batch), device.processors // parts)
+                yield waves * _step_time(loop, fitted, device, arithmetic), fitted
+
+
+def _columns(node: Node, plan: LoopPlan) -> int:
+    return power_of_two(node.attrs[0].gates) * plan.block(node.type.width)
+
+
+def _place_weights(loop: GateLoop, plan: LoopPlan, device: Device, arithmetic: Arithmetic) -> LoopPlan | None:
+    """Hold all the weights in shared memory if they fit, and else as many as leave room to stream the rest."""
+    widest = max((_columns(node, plan) for node in loop.products), default=plan.blocks[0][1])
+    if widest <= 32 or (widest <= 64 and plan.rows >= 16):  # too few columns for 8 warps, or one wgmma's worth
+        plan = replace(plan, warps=4)
+    for limit in (_MAX_OPERAND_BYTES, _MAX_OPERAND_BYTES // 2, _MAX_OPERAND_BYTES // 4):
+        whole = replace(plan, products=tuple(_product(node, plan, arithmetic, limit) for node in loop.products))
+        if shared_bytes(loop, whole, arithmetic) <= device.shared_bytes and _fits_registers(loop, whole, arithmetic):
+            return whole
+    if plan.parts == 1:
+        return None
+    for kept in (0.75, 0.5, 0.25, 0.125, 0.0):
+        streamed = [_streamed(node, p, plan, arithmetic, kept) for node, p in zip(loop.products, whole.products, strict=True)]
+        partial = replace(plan, products=tuple(streamed))
+        if shared_bytes(loop, partial, arithmetic) <= device.shared_bytes and _fits_registers(loop, partial, arithmetic):
+            return partial
+    return None
+
+
+def _product(node: Node, plan: LoopPlan, arithmetic: Arithmetic, operand_bytes: int) -> ProductPlan:
+    """A product with all its weights held."""
+    gates, width = power_of_two(node.attrs[0].gates), node.args[0].type.width
+    if plan.parts == 1:  # operands come straight from registers, one chunk each
+        pitch = plan.block(width)
+        return ProductPlan(gates, pitch, pitch * len(node.args), (pitch,) * len(node.args), 0, not arithmetic.ieee, 1)
+    pitch, columns = round_up(width, 16), _columns(node, plan)
+    depth = pitch * len(node.args)
+    flip = plan.rows >= 16 and columns >= 64 and not arithmetic.ieee
+    # A warp takes 8 columns. Where that leaves warps idle, they share the inner dimension instead.
+    is_narrow = plan.rows <= 16 and columns < 64 and depth >= 32 * plan.warps
+    split = plan.warps if is_narrow and not arithmetic.ieee else 1
+    depth = round_up(depth, max(16 * split, power_of_two(depth) // 8))
+    largest = max(16 * split, operand_bytes // (max(plan.rows, 16) * arithmetic.bytes))
+    return ProductPlan(gates, pitch, depth, _chunks(depth, largest), 0, flip, split)
+
+
+def _streamed(node: Node, whole: ProductPlan, plan: LoopPlan, arithmetic: Arithmetic, kept: float) -> ProductPlan:
+    per_unit = (_columns(node, plan) + plan.rows) * arithmetic.bytes
+    stream = max(16 * whole.split, min(32 if arithmetic.ieee else 256, power_of_two(32 * KB // per_unit + 1) // 2))
+    if whole.depth <= stream:
+        return whole
+    depth = round_up(whole.pitch * len(node.args), stream)
+    held = int(depth * kept) // stream * stream
+    return replace(whole, depth=depth, held=_chunks(held, max(stream, whole.held[0])), stream=stream)
+
+
+def _chunks(total: int, largest: int) -> tuple[int, ...]:
+    """`total` as a sum of powers of two, since Triton's tiles have no other sizes."""
+    rest = total % largest
+    return (largest,) * (total // largest) + tuple(1 << n for n in reversed(range(rest.bit_length())) if rest >> n & 1)
+
+
+def _fits_registers(loop: GateLoop, plan: LoopPlan, arithmetic: Arithmetic) -> bool:
+    """Exact products are unrolled, and each thread holds a whole column of every chunk."""
+    threads = 32 * plan.warps
+    return not arithmetic.ieee or (
+        sum(
+            sum(product.held) * ceil_div(plan.rows * _columns(node, plan), threads)
+            for node, product in zip(loop.products, plan.products, strict=True)
+        )
+        <= 128
+    )
+
+
+def shared_bytes(loop: GateLoop, plan: LoopPlan, arithmetic: Arithmetic) -> int:
+    """An upper estimate: the held weights, and the largest of the buffers that come and go within a step."""
+    held, passing = 0, 4 * plan.rows * max(plan.blocks[0][1], power_of_two(plan.parts))
+    for node, product in zip(loop.products, plan.products, strict=True):
+        columns = _columns(node, plan)
+        held += sum(product.held) * columns * arithmetic.bytes
+        operand = max(product.held, default=0) * plan.rows * arithmetic.bytes
+        stream = _STREAM_STAGES * product.stream * (columns + plan.rows) * arithmetic.bytes
+        passing = max(passing, operand, stream, 4 * plan.rows * columns * product.split)
+    return held + passing + 2 * KB
+
+
+def _step_time(loop: GateLoop, plan: LoopPlan, device: Device, arithmetic: Arithmetic) -> float:
+    time = _STEP + plan.exchanges * (_EXCHANGE + _PER_PART * plan.parts)
+    time += _PER_1024_UNITS * plan.rows * plan.blocks[0][1] / 1024
+    for node, product in zip(loop.products, plan.products, strict=True):
+        columns, held = _columns(node, plan), sum(product.held)
+        uses_wgmma = product.flip and plan.rows >= 16 and device.capability == 90
+        per_column = held * (_PER_KB_HELD_WGMMA if uses_wgmma else _PER_KB_HELD)
+        per_column += (product.depth - held) * _PER_KB_STREAMED
+        per_row = product.depth * _PER_KB_OPERAND if plan.exchanges else 0
+        time += (columns * per_column + plan.rows * per_row) * arithmetic.bytes / KB
+        time += _PER_MILLION_FMA[arithmetic.ieee] * plan.rows * columns * product.depth / 1e6
+    return time

@@ -1,0 +1,89 @@
+"""Checking a call's arguments and turning them into tensors on the model's device."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rnnc.errors import InputError, InputTypeError
+
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
+
+
+def as_tensor(value: Any, name: str) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    if isinstance(value, list | tuple) and torch.compiler.is_compiling():
+        return torch.tensor(value)
+    if isinstance(value, np.ndarray | list | tuple | range):
+        try:
+            array = np.asarray(value)
+            return torch.from_numpy(np.array(array, array.dtype.newbyteorder("="), order="C"))
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise InputTypeError(f"{name} is not an array of numbers: {error}") from None
+    raise InputTypeError(f"{name} must be a tensor or a NumPy array, but it is a {type(value).__name__}")
+
+
+def floats(value: Any, name: str, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """A tensor has to match the model, as anywhere in PyTorch. An array is converted."""
+    if not isinstance(value, Tensor):
+        value = as_tensor(value, name)
+        if not value.is_floating_point():
+            raise InputTypeError(f"{name} must hold floating-point numbers, but it holds {value.dtype}")
+        return value.to(device, dtype)  # type: ignore[no-any-return]
+    if value.device != device:
+        raise InputTypeError(f"{name} must be on {device} like the model, but it is on {value.device}")
+    if value.dtype is not dtype and not (value.is_floating_point() and torch.is_autocast_enabled(device.type)):
+        raise InputTypeError(f"{name} must be {dtype} like the model, but it is {value.dtype}")
+    return value
+
+
+def integers(value: Any, name: str) -> Tensor:
+    tensor = as_tensor(value, name)
+    if tensor.dtype not in _INTEGERS and tensor.numel():
+        raise InputTypeError(f"{name} must hold integers, but it holds {tensor.dtype}")
+    return tensor.long()
+
+
+def check_range(values: Tensor, high: int, what: str) -> None:
+    """Require 0 <= values <= high. On a GPU the device asserts it, because looking would stall the host."""
+    if torch.compiler.is_compiling() or not values.is_cpu:
+        values = values if torch.compiler.is_compiling() else torch.func.debug_unwrap(values)
+        torch._assert_async(((values >= 0) & (values <= high)).all(), f"{what} is out of range")
+    elif values.numel():
+        least, most = map(int, torch.func.debug_unwrap(values).aminmax())
+        if least < 0 or most > high:
+            raise InputError(f"{what} must be from 0 to {high}, but one is {least if least < 0 else most}")
+
+
+def flags(value: Any, name: str, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    tensor = as_tensor(value, name)
+    if tensor.dtype is not torch.bool:
+        raise InputTypeError(f"{name} must be torch.bool, but it is {tensor.dtype}")
+    if tensor.shape != shape:
+        raise InputError(f"{name} must have shape {list(shape)}, but it has {list(tensor.shape)}")
+    return tensor.to(device)
+
+
+def live_steps(sequence_length: Any, mask: Any, x: Tensor, time_axis: int) -> Tensor | None:
+    """Which steps are real, laid out like the first two axes of `x`. None if all are."""
+    if sequence_length is None:
+        return None if mask is None else flags(mask, "mask", tuple(x.shape[:2]), x.device)
+    if mask is not None:
+        raise InputError("give either sequence_length or mask, not both")
+    lengths, batch, length = integers(sequence_length, "sequence_length"), x.shape[1 - time_axis], x.shape[time_axis]
+    if lengths.shape != (batch,):
+        raise InputError(f"sequence_length must have shape [{batch}], but it has {list(lengths.shape)}")
+    check_range(lengths, length, "each sequence_length")
+    steps = torch.arange(length, device=x.device)
+    return steps.unsqueeze(1 - time_axis) < lengths.to(x.device).unsqueeze(time_axis)
+
+
+def state_leaf(value: Any, name: str, batch: int, width: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+    tensor = floats(value, name, device, dtype)
+    if tensor.shape == (batch, width):
+        return tensor
+    if tensor.shape != (width,):
+        raise InputError(f"{name} must have shape [{batch}, {width}] or [{width}], but it has {list(tensor.shape)}")
+    return tensor.expand(batch, width)

@@ -1,0 +1,79 @@
+"""A network wired up for running: its stages in order, and where each finds its values."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from rnnc.ir import network as ir
+from rnnc.ir.source import Source
+from rnnc.language import check
+from rnnc.passes.pair_directions import pair_directions
+from rnnc.runtime.stages import Context, Scans, Stage, stateless, zero_padding
+from rnnc.runtime.state import StateLayout
+from rnnc.runtime.weights import WeightTree
+
+
+class Dataflow:
+    """Never changes, so copies of a model share it. It pickles as its spec."""
+
+    def __init__(self, network: ir.Network) -> None:
+        self.network = network
+        self.time_axis, self.per_step = int(not network.time_major), network.per_step
+        self.ids, self.input_width = network.input.ids, network.input.width
+        self.weights, self.state = WeightTree(network.weights), StateLayout(network.state)
+        self.backward_paths = [scan.path for scan in network.scans if scan.backward]
+        self._hides_padding = _padding_could_reach_gradients(network)
+
+        slots: dict[ir.Layer, int] = {layer: n for n, layer in enumerate((network.input, *network.layers))}
+        positions = {name: n for n, name in enumerate(self.weights.names)}
+        states, start = {}, 0
+        for scan in network.scans:
+            states[scan] = range(start, start := start + len(scan.cell.step.states))
+
+        def weights_of(layer: ir.Layer) -> list[int]:
+            return [positions[f"{layer.path}.{w.name}"] for w in layer.weights] if isinstance(layer, ir.Weighted) else []
+
+        self.stages: list[Stage] = []
+        self._wiring: list[tuple[list[int], list[int], list[int]]] = []
+        """For each stage: the slots that it reads, those that it fills, and those that are not needed after it."""
+        for stage in pair_directions(network):
+            if isinstance(stage, tuple):
+                self.stages.append(Scans(stage, network.time_major, list(map(weights_of, stage)), [states[s] for s in stage]))
+            else:
+                self.stages.append(stateless(stage, weights_of(stage), self.time_axis))
+            layers = stage if isinstance(stage, tuple) else (stage,)
+            self._wiring.append(([slots[s] for layer in layers for s in layer.sources], [slots[n] for n in layers], []))
+        self._outputs = [slots[layer] for layer in network.outputs]
+        for slot, spent in {slot: spent for sources, _, spent in self._wiring for slot in sources}.items():
+            spent.append(slot)
+
+    def run(self, x: Tensor, context: Context) -> list[Tensor]:
+        values = {0: zero_padding(x, context.live) if self._hides_padding else x}
+        for stage, (sources, targets, spent) in zip(self.stages, self._wiring, strict=True):
+            for slot, value in zip(targets, stage(context, [values[slot] for slot in sources]), strict=True):
+                values[slot] = value
+            for slot in spent:
+                del values[slot]
+        return [values[slot] for slot in self._outputs]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Dataflow:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        network = self.network
+        return _from_spec, (network.source.name, network.source.text, network.name, network.options)
+
+
+def _from_spec(name: str, text: str, model: str, options: dict[str, ir.OptionValue]) -> Dataflow:
+    return Dataflow(check(Source(name, text), model, options))
+
+
+def _padding_could_reach_gradients(network: ir.Network) -> bool:
+    """Whether a dense or softmax layer sees the input's padding, on the way to a layer that then drops it."""
+    raw: set[ir.Layer] = set() if network.input.ids else {network.input}
+    for layer in network.layers:
+        if not isinstance(layer, ir.Scan | ir.ZeroPadding | ir.Last) and not raw.isdisjoint(layer.sources):
+            raw.add(layer)
+    return raw.isdisjoint(network.outputs) and any(isinstance(layer, ir.Dense | ir.Softmax) for layer in raw)

@@ -1,0 +1,130 @@
+"""Scans that share a launch, compiled for each kind of call that they get."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rnnc.backends.select import Runners
+from rnnc.backends.torch.support import wide_dtype
+from rnnc.ir.graph import Type, walk
+from rnnc.ir.network import Scan
+from rnnc.ir.printer import format_step
+from rnnc.ir.step import INPUT, LIVE, OUTPUT, RESET, gradient_key, history_key, state_key, weight_key
+from rnnc.passes import Variant
+from rnnc.passes.launch import Launch, Slot, launches
+
+_registry: dict[str, tuple[Sequence[Scan], bool]] = {}
+
+
+def register(scans: Sequence[Scan], time_major: bool) -> str:
+    """A digest that stands for these scans. torch.compile can hold a string, and equal layers then share kernels."""
+    parts: list[object] = [time_major]
+    for scan in scans:
+        step = scan.cell.step
+        nodes = walk(step.roots)
+        quotes = [span.quote() for span in dict.fromkeys(node.span for node in nodes) if span]
+        leaves = [node.attrs for node in nodes if not node.args]
+        parts += [scan.cell.name, scan.backward, len(scan.weights), format_step(step), leaves, quotes]
+    digest = hashlib.sha256(ascii(parts).encode()).hexdigest()
+    _registry.setdefault(digest, (scans, time_major))
+    return digest
+
+
+class Call(NamedTuple):
+    """Everything about a call, other than its tensors, that decides what runs."""
+
+    digest: str
+    backend: str
+    precision: str
+    masked: bool
+    resets: bool
+    all_states: bool
+    wanted: tuple[bool, ...]
+    """For each input, whether it needs a gradient. Empty if nothing will be differentiated."""
+
+
+@cache
+def compiled(call: Call) -> Recurrence:
+    return Recurrence(call)
+
+
+class Recurrence:
+    """Maps flat lists of tensors onto the launches' slots.
+
+    Inputs are, for each scan: x, live and reset if the call has them, the initial states, and the weights.
+    Outputs are, for each scan, y and the states; after those of all scans comes what is saved for backward.
+    """
+
+    def __init__(self, call: Call) -> None:
+        scans, time_major = _registry[call.digest]
+        self.call, self.scans = call, scans
+        self.inputs: list[Slot] = []
+        self.public: list[Slot] = []
+        for index, scan in enumerate(scans):
+            states = range(len(scan.cell.step.states))
+            keys = [INPUT, *[LIVE] * call.masked, *[RESET] * call.resets, *map(state_key, states)]
+            self.inputs += [(index, key) for key in (*keys, *map(weight_key, range(len(scan.weights))))]
+            self.public += [(index, key) for key in (OUTPUT, *map(history_key if call.all_states else state_key, states))]
+        wanted = {slot for slot, needed in zip(self.inputs, call.wanted, strict=False) if needed}
+        variants = [
+            Variant(
+                call.masked,
+                call.resets,
+                call.all_states,
+                frozenset(key for owner, key in wanted if owner == index) if call.wanted else None,
+            )
+            for index in range(len(scans))
+        ]
+        forward, backward = launches(scans, variants, time_major)
+        self.saved = [slot for slot in backward.inputs if slot in forward.outputs] if backward else []
+        self.forward = _Wired(forward, self.inputs, self.public + self.saved, call)
+        if backward:
+            self.cotangents = [(index, gradient_key(key)) for index, key in self.public]
+            gradients = [(index, gradient_key(key)) for index, key in self.inputs]
+            self.differentiated = [n for n, slot in enumerate(gradients) if call.wanted[n] and slot in backward.outputs]
+            """The positions of the inputs that get a gradient: those that want one and that the cell uses."""
+            sources = self.inputs + self.saved + self.cotangents
+            self.backward = _Wired(backward, sources, [gradients[n] for n in self.differentiated], call)
+
+
+class _Wired:
+    """A launch that takes `sources`, of which the first is a sequence, and gives `targets`."""
+
+    def __init__(self, launch: Launch, sources: list[Slot], targets: list[Slot], call: Call) -> None:
+        self.launch, self.runners = launch, Runners(launch)
+        self._backend, self._precision, self._targets = call.backend, call.precision, targets
+        positions = {slot: position for position, slot in enumerate(sources)}
+        # A state that is not among the sources starts at zero: the None that __call__ appends.
+        self._takes = [positions.get(slot, -1) for slot in launch.inputs]
+        self._gives = [launch.outputs.index(slot) for slot in targets]
+
+    def __call__(self, tensors: Sequence[Tensor | None]) -> list[Tensor]:
+        like, tensors = tensors[0], (*tensors, None)
+        assert like is not None
+        runner, _ = self.runners.get(self._backend, self._precision, like)
+        inputs = [tensors[position] for position in self._takes]
+        if torch._C._is_any_autocast_enabled():  # everything has been cast already
+            with torch.autocast(like.device.type, enabled=False):
+                outputs = runner(like, *inputs)
+        else:
+            outputs = runner(like, *inputs)
+        return [outputs[position] for position in self._gives]
+
+    def empty_outputs(self, like: Tensor) -> list[Tensor]:
+        """Tensors with the shapes and dtypes of the targets."""
+        outputs = []
+        for index, key in self._targets:
+            program = self.launch.programs[index]
+            if key in program.results:
+                type: Type = program.results[key].type
+                shape = (*like.shape[:2], type.width) if type.per_row else type.shape
+            else:
+                shape = (like.shape[1 - self.launch.time_axis], program.inputs[key].type.width)
+            outputs.append(like.new_empty(shape, dtype=wide_dtype(like.dtype) if key in program.wide else None))
+        return outputs

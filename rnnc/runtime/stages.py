@@ -1,0 +1,144 @@
+"""The layers of a network, over tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from rnnc.backends.torch.run import activation
+from rnnc.ir import network as ir
+from rnnc.runtime import autograd
+from rnnc.runtime.arguments import check_range
+from rnnc.runtime.recurrence import register
+
+
+@dataclass
+class Context:
+    """What the stages of one call share."""
+
+    weights: list[Tensor]
+    states: list[Tensor | None]
+    """The leaves of the initial state. Each scan replaces its own with its results."""
+    live: Tensor | None
+    reset: Tensor | None
+    all_states: bool
+    backend: str
+    precision: str
+
+
+Stage = Callable[[Context, list[Tensor]], Sequence[Tensor]]
+"""From the values of its sources to the values of its layers."""
+
+
+class Scans:
+    """The scans of one launch. `weights` and `states` give each one's positions in the Context."""
+
+    def __init__(self, scans: Sequence[ir.Scan], time_major: bool, weights: list[list[int]], states: list[range]):
+        self.scans, self.digest, self.time_axis = scans, register(scans, time_major), int(not time_major)
+        self.weights, self.states = weights, [list(positions) for positions in states]
+        self.backward = [scan.backward for scan in scans]
+        self.widths = [list(ir.leaves(scan.cell.state)) for scan in scans]
+
+    def __call__(self, context: Context, sources: list[Tensor]) -> Sequence[Tensor]:
+        live, reset = context.live, context.reset
+        inputs: list[Tensor | None] = []
+        for index, x in enumerate(sources):
+            inputs.append(x)
+            if live is not None:
+                inputs.append(live.unsqueeze(2))
+            if reset is not None:
+                inputs.append(self._resets(reset, live, self.backward[index]).unsqueeze(2))
+            for position, width in zip(self.states[index], self.widths[index], strict=True):
+                state = context.states[position]
+                if state is None and torch.compiler.is_compiling():  # an operator's list cannot hold None
+                    state = x.new_zeros((x.shape[1 - self.time_axis], width))
+                inputs.append(state)
+            inputs += [context.weights[position] for position in self.weights[index]]
+        device = sources[0].device.type
+        if torch.is_autocast_enabled(device):
+            dtype = torch.get_autocast_dtype(device) if sources[0].dtype is not torch.float64 else torch.float64
+            inputs = [t if t is None or t.dtype is torch.bool else t.to(dtype) for t in inputs]
+        flags = live is not None, reset is not None, context.all_states
+        results = iter(autograd.run(self.digest, context.backend, context.precision, *flags, inputs))
+        outputs = []
+        for positions in self.states:
+            outputs.append(next(results))
+            for position in positions:
+                context.states[position] = next(results)
+        return outputs
+
+    def _resets(self, reset: Tensor, live: Tensor | None, backward: bool) -> Tensor:
+        """A reset marks the start of an episode. Going backward, the state is zeroed on leaving that step."""
+        live = torch.ones_like(reset) if live is None and backward else live
+        if live is None:
+            return reset
+        if not backward:
+            return reset & live
+        # The first real step starts an episode anyway. Rolled round to the end, its reset would wipe the initial state.
+        return (reset & live & (live.cumsum(self.time_axis) > 1)).roll(-1, self.time_axis)
+
+
+def stateless(layer: ir.Layer, weights: list[int], time_axis: int) -> Stage:
+    match layer:
+        case ir.Embedding():
+            return _Embedding(weights[0])
+        case ir.Dense():
+            return _Dense(weights, layer.activation)
+        case ir.Last():
+            return _Last(layer.ends, time_axis)
+        case ir.Softmax():
+            return lambda context, sources: [sources[0].softmax(-1)]
+        case ir.Join():
+            return lambda context, sources: [torch.cat(sources, -1)]
+        case ir.Add():
+            return lambda context, sources: [sources[0] + sources[1]]
+        case _:
+            assert isinstance(layer, ir.ZeroPadding)
+            return lambda context, sources: [zero_padding(sources[0], context.live)]
+
+
+def zero_padding(x: Tensor, live: Tensor | None) -> Tensor:
+    return x if live is None else torch.where(live.unsqueeze(2), x, 0)
+
+
+class _Embedding:
+    def __init__(self, table: int) -> None:
+        self.table = table
+
+    def __call__(self, context: Context, sources: list[Tensor]) -> Sequence[Tensor]:
+        table = context.weights[self.table]
+        check_range(sources[0], table.shape[0] - 1, "each token id")
+        return [functional.embedding(sources[0], table)]
+
+
+class _Dense:
+    def __init__(self, weights: list[int], function: str) -> None:
+        self.weights, self.activation = weights, activation(function)
+
+    def __call__(self, context: Context, sources: list[Tensor]) -> Sequence[Tensor]:
+        kernel, *bias = [context.weights[position] for position in self.weights]
+        return self.activation(functional.linear(sources[0], kernel.t(), *bias))
+
+
+class _Last:
+    def __init__(self, ends: tuple[tuple[int, bool], ...], time_axis: int) -> None:
+        self.ends, self.axis = ends, time_axis
+
+    def __call__(self, context: Context, sources: list[Tensor]) -> Sequence[Tensor]:
+        if sources[0].shape[self.axis] == 0:
+            return [sources[0].sum(self.axis)]
+        parts = sources[0].split([width for width, _ in self.ends], -1)
+        picked = [self._end(part, context.live, first) for part, (_, first) in zip(parts, self.ends, strict=True)]
+        return [torch.cat(picked, -1)]
+
+    def _end(self, x: Tensor, live: Tensor | None, first: bool) -> Tensor:
+        if live is None:
+            return x.select(self.axis, 0 if first else -1)
+        # The count of real steps so far peaks first at the last real step.
+        index = (live.int() if first else live.cumsum(self.axis)).argmax(self.axis, keepdim=True)
+        picked = torch.take_along_dim(x, index.unsqueeze(2), self.axis).squeeze(self.axis)
+        return torch.where(live.any(self.axis).unsqueeze(1), picked, 0)
