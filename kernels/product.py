@@ -30,11 +30,13 @@ def weight_columns(
     column = tl.arange(0, GATES * BLOCK)
     gate = column // (PAIR * BLOCK) * PAIR + column // RUN % PAIR
     unit = column % (PAIR * BLOCK) // (PAIR * RUN) * RUN + column % RUN
-    return packed + (gate * UNITS + part * BLOCK + unit).to(tl.int64) * DEPTH
+    return packed + part * (BLOCK * DEPTH) + (gate * UNITS + unit) * DEPTH
 
 
 @triton.jit
-def _chunk(lines: tl.tensor, start: tl.tensor, SIZE: tl.constexpr, LEFT: tl.constexpr, SPLIT: tl.constexpr) -> tl.tensor:
+def _chunk(
+    lines: tl.tensor, start: tl.tensor, SIZE: tl.constexpr, LEFT: tl.constexpr, SPLIT: tl.constexpr
+) -> tl.tensor:
     """Pointers to SIZE elements of each line, shaped as the left or the right operand of a dot."""
     if SPLIT > 1:
         k = start + tl.arange(0, SPLIT)[:, None] * (SIZE // SPLIT) + tl.arange(0, SIZE // SPLIT)[None, :]
@@ -93,10 +95,21 @@ def stream(
 
 
 @triton.jit
+def _add_shares(total: tl.tensor) -> tl.tensor:
+    """The sum over axis 0. Unlike tl.sum, this leaves the tensor cores' layout, in which every warp has a copy."""
+    total = tl.permute(total, (1, 2, 0))
+    for _ in tl.static_range(3):
+        if total.shape[2] > 1:
+            even, odd = tl.split(tl.reshape(total, (total.shape[0], total.shape[1], total.shape[2] // 2, 2)))
+            total = even + odd
+    return tl.reshape(total, (total.shape[0], total.shape[1]))
+
+
+@triton.jit
 def gates(total: tl.tensor, GATES: tl.constexpr, FLIP: tl.constexpr, SPLIT: tl.constexpr) -> tuple[tl.tensor, ...]:
     """Undo the form and the order of columns: one [rows, units] tile for each gate."""
     if SPLIT > 1:
-        total = tl.sum(total, 0)
+        total = _add_shares(total)
     if FLIP:
         total = tl.trans(total)
     RUN: tl.constexpr = 8 if FLIP else 1
@@ -106,7 +119,8 @@ def gates(total: tl.tensor, GATES: tl.constexpr, FLIP: tl.constexpr, SPLIT: tl.c
         return (total,)
     elif GATES == 2:
         pairs = tl.permute(tl.reshape(total, (ROWS, BLOCK // RUN, 2, RUN)), (0, 1, 3, 2))
-        return tl.split(tl.reshape(pairs, (ROWS, BLOCK, 2)))
+        first, second = tl.split(tl.reshape(pairs, (ROWS, BLOCK, 2)))
+        return first, second
     else:
         pairs = tl.permute(tl.reshape(total, (ROWS, 2, BLOCK // RUN, 2, RUN)), (0, 2, 4, 1, 3))
         even, odd = tl.split(tl.reshape(pairs, (ROWS, BLOCK, 2, 2)))

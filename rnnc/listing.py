@@ -1,7 +1,7 @@
 """What the compiler makes of a network for a given GPU, without running anything. Imports no torch."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rnnc.backends.source import indent
 from rnnc.backends.triton.emit import Kernel, kernel_for
@@ -22,7 +22,7 @@ class Setting:
 
     device: Device = TARGETS["cuda:90"]
     batch: int = 32
-    arithmetic: Arithmetic = Arithmetic("float32")
+    arithmetic: Arithmetic = field(default_factory=lambda: Arithmetic("float32"))
     masked: bool = False
     training: bool = False
 

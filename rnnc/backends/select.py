@@ -65,6 +65,11 @@ def choose(requested: str, device: torch.device, dtype: torch.dtype) -> tuple[st
     return "torch", obstacle
 
 
+@cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=1)
+
+
 class Runners:
     """The runners of one launch, each built when a call first needs it."""
 
@@ -97,5 +102,5 @@ class Runners:
                 return TritonRunner(self.launch, batch, device, arithmetic, cuda_precision), f"triton, because {reason}"
         except Unplannable as error:
             reason = str(error)
-            warnings.warn(f"rnnc runs a layer on the slower PyTorch backend, because {reason}", stacklevel=1)
+            _warn_once(f"rnnc runs a layer on the slower PyTorch backend, because {reason}")
         return TorchRunner(self.launch, cuda_precision), f"torch, because {reason}"

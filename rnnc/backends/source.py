@@ -2,9 +2,11 @@
 
 import hashlib
 import linecache
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
+from types import ModuleType
 from typing import Any
 
 from rnnc.ir.graph import Node
@@ -23,9 +25,9 @@ def load(source: str) -> dict[str, Any]:
     filename = f"<{name}>.py"
     # Triton and tracebacks both find source through linecache.
     linecache.cache[filename] = (len(source), None, [f"{line}\n" for line in source.split("\n")], filename)
-    namespace: dict[str, Any] = {"__name__": name}
-    exec(compile(source, filename, "exec"), namespace)
-    return namespace
+    module = sys.modules[name] = ModuleType(name)  # torch.compile looks a function's module up by name
+    exec(compile(source, filename, "exec"), vars(module))
+    return vars(module)
 
 
 def indent(lines: Iterable[str]) -> list[str]:

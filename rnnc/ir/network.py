@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from rnnc.ir.graph import Node
 from rnnc.ir.source import Source
 from rnnc.ir.step import OUTPUT, Step
 
@@ -64,10 +65,14 @@ class Cell:
     name: str
     call: str
     """The name with the options that differ from the defaults, as in `lstm(64, num_proj = 16)`."""
-    input_width: int
+    input: Node
     step: Step
     state: StateTree
     weights: tuple[Weight, ...]
+
+    @property
+    def input_width(self) -> int:
+        return self.input.type.width
 
     @property
     def output_width(self) -> int:

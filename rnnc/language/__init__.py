@@ -39,8 +39,9 @@ def builtin_cells() -> dict[str, syntax.CellDefinition]:
     return parse(Source("builtins.rnn", (files(__name__) / "builtins.rnn").read_text(encoding="utf-8"))).cells
 
 
-def model_names(source: Source) -> list[str]:
-    return list(parse(source).models)
+def declared_options(source: Source) -> dict[str, set[str]]:
+    """The models of a spec, each with the names of its options."""
+    return {name: {option.text for option, _ in model.options} for name, model in parse(source).models.items()}
 
 
 def check(source: Source, model: str | None = None, options: Mapping[str, object] | None = None) -> Network:

@@ -31,10 +31,10 @@ def check_cell(definition: syntax.CellDefinition, given: Mapping[str, OptionValu
 class _CellScope(Scope):
     def __init__(self, definition: syntax.CellDefinition, given: Mapping[str, OptionValue], input_width: int) -> None:
         super().__init__()
-        self.definition, self.given, self.input_width = definition, given, input_width
+        self.definition, self.given = definition, given
         self.graph, self.report = Graph(), Report()
         self.values["input"] = input_width
-        self.values["x"] = self.graph.leaf("sequence", INPUT, Type((input_width,), per_row=True))
+        self.values["x"] = self.input = self.graph.leaf("sequence", INPUT, Type((input_width,), per_row=True))
         self.options = self.bind_options(definition, given)
         self.states: dict[str, tuple[syntax.Name, Node]] = {}
         self.next_states: dict[str, tuple[Node, Span]] = {}
@@ -66,7 +66,7 @@ class _CellScope(Scope):
         return Cell(
             name.text,
             f"{name.text}({', '.join(arguments)})",
-            self.input_width,
+            self.input,
             Step(tuple(states), {OUTPUT: self.output}),
             self.structure[0] if len(self.structure) == 1 else Group(tuple(self.structure)),
             tuple(self.weights.values()),
@@ -208,7 +208,9 @@ class _CellScope(Scope):
         whole, sizes = self.vector(first), [self.size(size) for size in rest]
         width = whole.type.width
         if sizes and len(sizes) != count:
-            raise mistake("argument", f"the sizes ({len(sizes)}) and names ({count}) differ in number", call.span, usage)
+            raise mistake(
+                "argument", f"the sizes ({len(sizes)}) and names ({count}) differ in number", call.span, usage
+            )
         if sum(sizes := sizes or [width // count] * count) != width:
             parts = f"parts that add up to {sum(sizes)}" if rest else f"{count} equal parts"
             message = f"`{first.span.text}` has size {width}, which does not split into {parts}"
@@ -236,7 +238,9 @@ class _CellScope(Scope):
         else:
             raise mistake("argument", "`linear` needs a width", call.span, "add `num_units = ...`")
         joined = concat(operands)
-        result = joined @ self._weight(name, Weight(f"{name.text}.kernel", (joined.type.width, width), "glorot_uniform"))
+        result = joined @ self._weight(
+            name, Weight(f"{name.text}.kernel", (joined.type.width, width), "glorot_uniform")
+        )
         if "bias" not in options or self.flag(options["bias"]):
             result += self._weight(name, Weight(f"{name.text}.bias", (width,), "constant"))
         return result

@@ -212,7 +212,9 @@ class _ModelChecker:
             weights = [Weight("kernel", (source.width, width), "glorot_uniform")]
             if "use_bias" not in bound or self.scope.flag(bound["use_bias"]):
                 weights.append(Weight("bias", (width,), "constant"))
-            return self._weighted(ir.Dense((source,), width, place.path, tuple(weights), activation), call.span, backward)
+            return self._weighted(
+                ir.Dense((source,), width, place.path, tuple(weights), activation), call.span, backward
+            )
         bind_arguments(call, [])
         if kind == "softmax":
             return self._add(ir.Softmax((source,), source.width), ((source.width, backward),))

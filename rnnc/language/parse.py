@@ -47,7 +47,7 @@ class _Brackets:
 @cache
 def _parser() -> Lark:
     grammar = (files("rnnc.grammar") / "rnn.lark").read_text(encoding="utf-8")
-    return Lark(grammar, parser="lalr", postlex=_Brackets(), propagate_positions=True)  # type: ignore[arg-type]
+    return Lark(grammar, parser="lalr", postlex=_Brackets(), propagate_positions=True)
 
 
 def parse(source: Source) -> syntax.File:

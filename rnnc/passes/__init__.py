@@ -23,9 +23,7 @@ class Variant:
     """The inputs and weights that need gradients, by key. None if nothing will be differentiated."""
 
 
-def lower(
-    step: Step, variant: Variant, observe: Observer = lambda name, ir: None
-) -> tuple[Program, Program | None]:
+def lower(step: Step, variant: Variant, observe: Observer = lambda name, ir: None) -> tuple[Program, Program | None]:
     """The forward program and, if the variant has gradients, the backward one."""
     step = fuse_gates(step)  # first, so that one product leaves the loop and not one for each gate
     observe("fuse_gates", step)

@@ -1,9 +1,9 @@
 """Cut each product into an input part and a recurrent part, then merge the products that share an operand.
 
-    r = [x, h] @ R              from_x = x @ [R[:D], U[:D]]
-    u = [x, h] @ U      ->      from_h = h @ [R[D:], U[D:]]
-                                r = from_x[:H] + from_h[:H]
-                                u = from_x[H:] + from_h[H:]
+r = [x, h] @ R              from_x = x @ [R[:D], U[:D]]
+u = [x, h] @ U      ->      from_h = h @ [R[D:], U[D:]]
+                            r = from_x[:H] + from_h[:H]
+                            u = from_x[H:] + from_h[H:]
 """
 
 import operator

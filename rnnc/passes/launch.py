@@ -52,4 +52,6 @@ def launches(scans: Sequence[Scan], variants: Sequence[Variant], time_major: boo
     first = Launch(tuple(f"{name}_forward" for name in names), forward, reverse, time_major)
     if backward[0] is None:
         return first, None
-    return first, Launch(tuple(f"{name}_backward" for name in names), backward, tuple(not r for r in reverse), time_major)
+    return first, Launch(
+        tuple(f"{name}_backward" for name in names), backward, tuple(not r for r in reverse), time_major
+    )

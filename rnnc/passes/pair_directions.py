@@ -1,6 +1,6 @@
 """Order a network's layers so that scans which do not depend on each other share a launch.
 
-    fw.0  fw.1  bw.0  bw.1  join    ->    (fw.0, bw.0)  (fw.1, bw.1)  join
+fw.0  fw.1  bw.0  bw.1  join    ->    (fw.0, bw.0)  (fw.1, bw.1)  join
 """
 
 from collections import defaultdict

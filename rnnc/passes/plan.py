@@ -97,21 +97,31 @@ def power_of_two(a: int) -> int:
     return 1 << max(a - 1, 0).bit_length()
 
 
-# Microseconds for one step on an H100.
+@dataclass(frozen=True)
+class _Rates:
+    """Microseconds that a product adds to a step."""
+
+    fixed: float
+    per_kb_held: float
+    per_kb_operand: float
+    per_million_fma: float
+
+
+# Microseconds, fitted to timings of hand-written kernels on an H100. The rates for exact products are estimates.
 _STEP = 0.33
 _EXCHANGE = 1.1
 _PER_PART = 0.0008
-_PER_KB_HELD = 0.0063
-_PER_KB_HELD_WGMMA = 0.0035
-_PER_KB_STREAMED = 0.03
-_PER_KB_OPERAND = 0.024
 _PER_1024_UNITS = 0.3
-_PER_MILLION_FMA = {False: 0.3, True: 9.0}  # on tensor cores, and exact
+_PER_KB_STREAMED = 0.025
+_MMA = _Rates(0.0, 0.0063, 0.024, 0.3)
+_WGMMA = _Rates(0.05, 0.0035, 0.018, 0.2)
+_EXACT = _Rates(0.0, 0.0063, 0.024, 9.0)
 
 _MAX_ROWS = 64
 _MAX_UNITS = 2048
 """Rows times units of one gate in one program. More would spill registers."""
-_MAX_OPERAND_BYTES = 64 * KB
+_MAX_WEIGHTS = 1 << 29
+"""With its padding, a packed matrix then stays within 32-bit offsets."""
 _STREAM_STAGES = 3
 
 
@@ -123,6 +133,9 @@ def plan_launch(loops: Sequence[GateLoop], batch: int, device: Device, arithmeti
 
 def _plan_loop(loop: GateLoop, batch: int, device: Device, arithmetic: Arithmetic) -> LoopPlan:
     widest = loop.widths[0]
+    for node in loop.products:
+        if len(node.args) * node.args[0].type.width * node.attrs[0].gates * node.type.width > _MAX_WEIGHTS:
+            raise Unplannable(f"a recurrent matrix has more than {_MAX_WEIGHTS:,} elements", node.span)
     if not loop.phases:  # units are independent: one for each thread, and as many programs as that takes
         units = min(power_of_two(widest), 128)
         parts = ceil_div(widest, units)
@@ -159,20 +172,25 @@ def _columns(node: Node, plan: LoopPlan) -> int:
 def _place_weights(loop: GateLoop, plan: LoopPlan, device: Device, arithmetic: Arithmetic) -> LoopPlan | None:
     """Hold all the weights in shared memory if they fit, and else as many as leave room to stream the rest."""
     widest = max((_columns(node, plan) for node in loop.products), default=plan.blocks[0][1])
-    if widest <= 32 or (widest <= 64 and plan.rows >= 16):  # too few columns for 8 warps, or one wgmma's worth
+    weights = sum(_columns(node, plan) * len(node.args) * node.args[0].type.width for node in loop.products)
+    is_one_wgmma = widest == 64 and plan.rows in (16, 32) and weights * arithmetic.bytes <= 128 * KB
+    if is_one_wgmma or (widest <= 32 and plan.rows * widest < 256):
         plan = replace(plan, warps=4)
-    for limit in (_MAX_OPERAND_BYTES, _MAX_OPERAND_BYTES // 2, _MAX_OPERAND_BYTES // 4):
-        whole = replace(plan, products=tuple(_product(node, plan, arithmetic, limit) for node in loop.products))
-        if shared_bytes(loop, whole, arithmetic) <= device.shared_bytes and _fits_registers(loop, whole, arithmetic):
-            return whole
-    if plan.parts == 1:
-        return None
-    for kept in (0.75, 0.5, 0.25, 0.125, 0.0):
-        streamed = [_streamed(node, p, plan, arithmetic, kept) for node, p in zip(loop.products, whole.products, strict=True)]
-        partial = replace(plan, products=tuple(streamed))
-        if shared_bytes(loop, partial, arithmetic) <= device.shared_bytes and _fits_registers(loop, partial, arithmetic):
-            return partial
+    for products in _placements(loop, plan, device, arithmetic):
+        placed = replace(plan, products=tuple(products))
+        if shared_bytes(loop, placed, device, arithmetic) <= device.shared_bytes and _unrolls(loop, placed, arithmetic):
+            return placed
     return None
+
+
+def _placements(loop: GateLoop, plan: LoopPlan, device: Device, arithmetic: Arithmetic) -> Iterator[list[ProductPlan]]:
+    """From the most weights held to the fewest."""
+    for operand_bytes in (64 * KB, 32 * KB):
+        whole = [_product(node, plan, arithmetic, operand_bytes) for node in loop.products]
+        yield whole
+    for kept in (0.5, 0.25, 0.125, 0.0) if plan.parts > 1 else ():
+        pairs, stage_bytes = zip(loop.products, whole, strict=True), min(32 * KB, device.shared_bytes // 4)
+        yield [_streamed(node, product, plan, arithmetic, kept, stage_bytes) for node, product in pairs]
 
 
 def _product(node: Node, plan: LoopPlan, arithmetic: Arithmetic, operand_bytes: int) -> ProductPlan:
@@ -185,21 +203,24 @@ def _product(node: Node, plan: LoopPlan, arithmetic: Arithmetic, operand_bytes: 
     depth = pitch * len(node.args)
     flip = plan.rows >= 16 and columns >= 64 and not arithmetic.ieee
     # A warp takes 8 columns. Where that leaves warps idle, they share the inner dimension instead.
-    is_narrow = plan.rows <= 16 and columns < 64 and depth >= 32 * plan.warps
-    split = plan.warps if is_narrow and not arithmetic.ieee else 1
+    is_narrow = (columns < 64 or (gates == 1 and not flip)) and max(plan.rows, 16) * columns <= _MAX_UNITS
+    split = plan.warps if is_narrow and depth >= 16 * plan.warps and not arithmetic.ieee else 1
     depth = round_up(depth, max(16 * split, power_of_two(depth) // 8))
     largest = max(16 * split, operand_bytes // (max(plan.rows, 16) * arithmetic.bytes))
     return ProductPlan(gates, pitch, depth, _chunks(depth, largest), 0, flip, split)
 
 
-def _streamed(node: Node, whole: ProductPlan, plan: LoopPlan, arithmetic: Arithmetic, kept: float) -> ProductPlan:
+def _streamed(
+    node: Node, whole: ProductPlan, plan: LoopPlan, arithmetic: Arithmetic, kept: float, stage_bytes: int
+) -> ProductPlan:
     per_unit = (_columns(node, plan) + plan.rows) * arithmetic.bytes
-    stream = max(16 * whole.split, min(32 if arithmetic.ieee else 256, power_of_two(32 * KB // per_unit + 1) // 2))
+    stream = max(16 * whole.split, min(32 if arithmetic.ieee else 256, power_of_two(stage_bytes // per_unit + 1) // 2))
     if whole.depth <= stream:
         return whole
     depth = round_up(whole.pitch * len(node.args), stream)
-    held = int(depth * kept) // stream * stream
-    return replace(whole, depth=depth, held=_chunks(held, max(stream, whole.held[0])), stream=stream)
+    # One held chunk: each waits for its operand in turn and takes registers, while the stream is pipelined.
+    held = _chunks(int(depth * kept) // stream * stream, max(stream, whole.held[0]))[:1]
+    return replace(whole, depth=depth, held=held, stream=stream)
 
 
 def _chunks(total: int, largest: int) -> tuple[int, ...]:
@@ -208,27 +229,34 @@ def _chunks(total: int, largest: int) -> tuple[int, ...]:
     return (largest,) * (total // largest) + tuple(1 << n for n in reversed(range(rest.bit_length())) if rest >> n & 1)
 
 
-def _fits_registers(loop: GateLoop, plan: LoopPlan, arithmetic: Arithmetic) -> bool:
-    """Exact products are unrolled, and each thread holds a whole column of every chunk."""
-    threads = 32 * plan.warps
-    return not arithmetic.ieee or (
-        sum(
-            sum(product.held) * ceil_div(plan.rows * _columns(node, plan), threads)
-            for node, product in zip(loop.products, plan.products, strict=True)
-        )
-        <= 128
+def _unrolls(loop: GateLoop, plan: LoopPlan, arithmetic: Arithmetic) -> bool:
+    """An exact product is unrolled into one instruction for each term, so only small ones can be held."""
+    terms = sum(
+        sum(product.held) * ceil_div(plan.rows * _columns(node, plan), 32 * plan.warps)
+        for node, product in zip(loop.products, plan.products, strict=True)
     )
+    return not arithmetic.ieee or terms <= 256
 
 
-def shared_bytes(loop: GateLoop, plan: LoopPlan, arithmetic: Arithmetic) -> int:
+def _rates(node: Node, product: ProductPlan, plan: LoopPlan, device: Device, arithmetic: Arithmetic) -> _Rates:
+    left, right = (_columns(node, plan), plan.rows)[:: 1 if product.flip else -1]
+    if arithmetic.ieee:
+        return _EXACT
+    return _WGMMA if device.capability >= 90 and product.split == 1 and left >= 64 and right >= 8 else _MMA
+
+
+def shared_bytes(loop: GateLoop, plan: LoopPlan, device: Device, arithmetic: Arithmetic) -> int:
     """An upper estimate: the held weights, and the largest of the buffers that come and go within a step."""
     held, passing = 0, 4 * plan.rows * max(plan.blocks[0][1], power_of_two(plan.parts))
     for node, product in zip(loop.products, plan.products, strict=True):
         columns = _columns(node, plan)
         held += sum(product.held) * columns * arithmetic.bytes
-        operand = max(product.held, default=0) * plan.rows * arithmetic.bytes
-        stream = _STREAM_STAGES * product.stream * (columns + plan.rows) * arithmetic.bytes
-        passing = max(passing, operand, stream, 4 * plan.rows * columns * product.split)
+        buffers = [size * plan.rows * arithmetic.bytes for size in product.held]
+        buffers.append(_STREAM_STAGES * product.stream * (columns + plan.rows) * arithmetic.bytes)
+        is_asynchronous = _rates(node, product, plan, device, arithmetic) is _WGMMA  # so its buffers all stay in use
+        passing = max(
+            passing, sum(buffers) if is_asynchronous else max(buffers), 4 * plan.rows * columns * product.split
+        )
     return held + passing + 2 * KB
 
 
@@ -236,11 +264,9 @@ def _step_time(loop: GateLoop, plan: LoopPlan, device: Device, arithmetic: Arith
     time = _STEP + plan.exchanges * (_EXCHANGE + _PER_PART * plan.parts)
     time += _PER_1024_UNITS * plan.rows * plan.blocks[0][1] / 1024
     for node, product in zip(loop.products, plan.products, strict=True):
-        columns, held = _columns(node, plan), sum(product.held)
-        uses_wgmma = product.flip and plan.rows >= 16 and device.capability == 90
-        per_column = held * (_PER_KB_HELD_WGMMA if uses_wgmma else _PER_KB_HELD)
-        per_column += (product.depth - held) * _PER_KB_STREAMED
-        per_row = product.depth * _PER_KB_OPERAND if plan.exchanges else 0
-        time += (columns * per_column + plan.rows * per_row) * arithmetic.bytes / KB
-        time += _PER_MILLION_FMA[arithmetic.ieee] * plan.rows * columns * product.depth / 1e6
+        rates, columns, held = _rates(node, product, plan, device, arithmetic), _columns(node, plan), sum(product.held)
+        per_column = held * rates.per_kb_held + (product.depth - held) * _PER_KB_STREAMED
+        per_row = product.depth * rates.per_kb_operand if plan.exchanges else 0
+        time += rates.fixed + (columns * per_column + plan.rows * per_row) * arithmetic.bytes / KB
+        time += rates.per_million_fma * plan.rows * columns * product.depth / 1e6
     return time

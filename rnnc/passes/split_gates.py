@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from itertools import groupby, pairwise
 
+from rnnc.errors import BackendError
 from rnnc.ir.graph import Graph, Node, Type, spans, walk
 from rnnc.ir.ops import is_collective
 from rnnc.ir.source import Span
@@ -24,7 +25,7 @@ MAX_GATES = 32
 GATES_PER_PRODUCT = 4
 
 
-class Unplannable(Exception):
+class Unplannable(BackendError):
     """The loop is valid, but kernels cannot run it."""
 
     def __init__(self, reason: str, span: Span | None) -> None:
@@ -88,7 +89,7 @@ class GateLoop:
 
 def split_gates(loop: Loop) -> GateLoop:
     splitter = _Splitter(loop)
-    carries = {}
+    carries: dict[Node, Node] = {}
     for state in loop.states:
         carries.update(zip(splitter.gates(state.value), splitter.gates(state.next), strict=True))
     stores = [

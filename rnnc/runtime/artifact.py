@@ -122,7 +122,8 @@ def _check_destination(folder: Path) -> None:
         _read_manifest(folder)
     elif folder.exists():
         leftovers = folder.is_dir() and all(
-            _OURS.fullmatch(file.name) or (file.name == "kernels" and not any(file.iterdir())) for file in folder.iterdir()
+            _OURS.fullmatch(file.name) or (file.name == "kernels" and not any(file.iterdir()))
+            for file in folder.iterdir()
         )
         if not leftovers:
             raise FileError(f"{folder} exists and is not a compiled model, so it is left alone: choose another path")

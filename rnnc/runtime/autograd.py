@@ -24,7 +24,7 @@ def run(
         return _traceable(call, inputs)
     if not wanted:
         return compiled(call).forward(inputs)
-    outputs = _Function.apply(compiled(call), *inputs)
+    outputs = _Function.apply(compiled(call), *inputs)  # type: ignore[no-untyped-call]
     return outputs
 
 

@@ -33,14 +33,18 @@ class Dataflow:
             states[scan] = range(start, start := start + len(scan.cell.step.states))
 
         def weights_of(layer: ir.Layer) -> list[int]:
-            return [positions[f"{layer.path}.{w.name}"] for w in layer.weights] if isinstance(layer, ir.Weighted) else []
+            return (
+                [positions[f"{layer.path}.{w.name}"] for w in layer.weights] if isinstance(layer, ir.Weighted) else []
+            )
 
         self.stages: list[Stage] = []
         self._wiring: list[tuple[list[int], list[int], list[int]]] = []
         """For each stage: the slots that it reads, those that it fills, and those that are not needed after it."""
         for stage in pair_directions(network):
             if isinstance(stage, tuple):
-                self.stages.append(Scans(stage, network.time_major, list(map(weights_of, stage)), [states[s] for s in stage]))
+                self.stages.append(
+                    Scans(stage, network.time_major, list(map(weights_of, stage)), [states[s] for s in stage])
+                )
             else:
                 self.stages.append(stateless(stage, weights_of(stage), self.time_axis))
             layers = stage if isinstance(stage, tuple) else (stage,)

@@ -65,7 +65,9 @@ class Model(nn.Module):
         if batch_size < 0:
             raise InputError(f"batch_size must be at least 0, but it is {batch_size}")
         like = next(self.parameters(), torch.empty(0))
-        return self._flow.state.nest(iter([like.new_zeros((batch_size, n), dtype=dtype) for n in self._flow.state.widths]))
+        return self._flow.state.nest(
+            iter([like.new_zeros((batch_size, n), dtype=dtype) for n in self._flow.state.widths])
+        )
 
     def forward(
         self,
@@ -109,7 +111,9 @@ class Model(nn.Module):
         if reset is not None:
             reset = arguments.flags(reset, "reset", (x.shape[0],), x.device).unsqueeze(flow.time_axis)
         x = x.unsqueeze(flow.time_axis)
-        context = Context(weights, self._states(state, "state", x, weights), None, reset, False, self._backend, self._precision)
+        context = Context(
+            weights, self._states(state, "state", x, weights), None, reset, False, self._backend, self._precision
+        )
         (output,) = flow.run(x, context)
         return output.squeeze(flow.time_axis) if flow.per_step else output, flow.state.nest(iter(context.states))
 
@@ -148,7 +152,11 @@ class Model(nn.Module):
     def _states(self, state: Any, name: str, x: Tensor, weights: list[Tensor]) -> list[Tensor | None]:
         layout, batch = self._flow.state, x.shape[1 - self._flow.time_axis]
         return [
-            None if leaf is None else arguments.state_leaf(leaf, name + path, batch, width, x.device, weights[0].dtype if weights else x.dtype)
+            None
+            if leaf is None
+            else arguments.state_leaf(
+                leaf, name + path, batch, width, x.device, weights[0].dtype if weights else x.dtype
+            )
             for leaf, path, width in zip(layout.flatten(state, name), layout.paths, layout.widths, strict=True)
         ]
 

@@ -70,7 +70,9 @@ class Recurrence:
             states = range(len(scan.cell.step.states))
             keys = [INPUT, *[LIVE] * call.masked, *[RESET] * call.resets, *map(state_key, states)]
             self.inputs += [(index, key) for key in (*keys, *map(weight_key, range(len(scan.weights))))]
-            self.public += [(index, key) for key in (OUTPUT, *map(history_key if call.all_states else state_key, states))]
+            self.public += [
+                (index, key) for key in (OUTPUT, *map(history_key if call.all_states else state_key, states))
+            ]
         wanted = {slot for slot, needed in zip(self.inputs, call.wanted, strict=False) if needed}
         variants = [
             Variant(

@@ -72,14 +72,16 @@ class Scans:
         return outputs
 
     def _resets(self, reset: Tensor, live: Tensor | None, backward: bool) -> Tensor:
-        """A reset marks the start of an episode. Going backward, the state is zeroed on leaving that step."""
-        live = torch.ones_like(reset) if live is None and backward else live
-        if live is None:
-            return reset
+        """A reset marks an episode's first step. Going backward, an episode starts at the real step before that."""
+        reset = reset if live is None else reset & live
         if not backward:
-            return reset & live
-        # The first real step starts an episode anyway. Rolled round to the end, its reset would wipe the initial state.
-        return (reset & live & (live.cumsum(self.time_axis) > 1)).roll(-1, self.time_axis)
+            return reset
+        axis, live = self.time_axis, torch.ones_like(reset) if live is None else live
+        rank = live.cumsum(axis)  # 1 at the first real step
+        by_rank = functional.pad(torch.zeros_like(reset), (0, 2) if axis else (0, 0, 0, 2)).scatter(
+            axis, rank * reset, True
+        )
+        return by_rank.gather(axis, rank + 1) & live
 
 
 def stateless(layer: ir.Layer, weights: list[int], time_axis: int) -> Stage:

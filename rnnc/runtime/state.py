@@ -22,8 +22,8 @@ class LSTMStateTuple(NamedTuple):
 def _tuple_class(name: str, fields: tuple[str, ...]) -> Any:
     if name == "LSTMStateTuple":
         return LSTMStateTuple
-    made = namedtuple(name, fields)  # type: ignore[misc]
-    made.__reduce__ = lambda self: (_rebuild, (name, fields, tuple(self)))  # type: ignore[method-assign,assignment,misc]
+    made: Any = namedtuple(name, fields)  # type: ignore[misc]
+    made.__reduce__ = lambda self: (_rebuild, (name, fields, tuple(self)))  # pickle cannot import this class
     return made
 
 

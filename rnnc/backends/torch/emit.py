@@ -32,7 +32,7 @@ def function_source(inputs: Sequence[Node], outputs: Sequence[Node]) -> str:
     writer = Writer(Names(_RESERVED), _spelling, nodes, outputs)
     parameters = [writer.bind(node) for node in inputs]
     body = [*writer.statements(nodes), f"return {tuple_of(writer[node] for node in outputs)}"]
-    if any(node.op == "spread" for node in nodes):
+    if any(node.op in ("spread", "outer") for node in nodes):
         body.insert(0, f"like, rows = {parameters[0]}, {parameters[0]}.shape[:-1]")
     return _module([*wrapped("def run(", parameters, "):"), *indent(body)])
 
@@ -76,12 +76,16 @@ def _with_deletions(lines: list[str]) -> list[str]:
     """Free each variable after its last use: a sequence can be most of a call's memory."""
     code = [(number, line) for number, line in enumerate(lines) if not line.startswith("#")]
     assigned = {name for _, line in code[:-1] for name in re.findall(r"\w+", line.partition(" = ")[0])}
-    last_use = {name: number for number, line in code for name in re.findall(r"(?<![.\w])\w+", line) if name in assigned}
+    last_use = {
+        name: number for number, line in code for name in re.findall(r"(?<![.\w])\w+", line) if name in assigned
+    }
     dead: dict[int, list[str]] = {}
     for name, number in last_use.items():
         if number < len(lines) - 2:
             dead.setdefault(number, []).append(name)
-    return [new for n, line in enumerate(lines) for new in ([line, f"del {', '.join(dead[n])}"] if n in dead else [line])]
+    return [
+        new for n, line in enumerate(lines) for new in ([line, f"del {', '.join(dead[n])}"] if n in dead else [line])
+    ]
 
 
 def loops_source(launch: Launch) -> str:
@@ -110,7 +114,9 @@ def _loop(name: str, loop: Loop, reverse: bool, axis: int) -> list[str]:
         loads += [f"{variable} = {whole}[t]"] if read.type.per_row else []
     states = [writer.bind(state.value) for state in loop.states]
     for variable, state in zip(states, loop.states, strict=True):
-        setup.append(f"{variable} = like.new_zeros(*rows, {state.value.type.width}) if {variable} is None else widen({variable})")
+        setup.append(
+            f"{variable} = like.new_zeros(*rows, {state.value.type.width}) if {variable} is None else widen({variable})"
+        )
     setup += writer.statements(node for node in loop.body if not node.type.per_row)
     step = [*loads, *writer.statements(loop.body)]
     results = []

@@ -20,23 +20,20 @@ class HostRunner:
     """Runs what comes before and after the loops with PyTorch, and leaves the loops to `loops`."""
 
     def __init__(self, launch: Launch, loops: Callable[..., Sequence[Tensor]], cuda_precision: str | None) -> None:
-        self._run = partial(load(host_source(launch))["run"], loops)
+        self._run: Callable[..., Sequence[Tensor]] = partial(load(host_source(launch))["run"], loops)
         self._precision = cuda_precision
 
     def __call__(self, like: Tensor, *inputs: Tensor | None) -> Sequence[Tensor]:
-        outputs: Sequence[Tensor]
         if self._precision is None:
-            outputs = self._run(like, *inputs)
-            return outputs
+            return self._run(like, *inputs)
         # A recurrent layer follows PyTorch's TF32 switch for RNNs, but cuBLAS reads only the one for matmul.
         with _precision_lock:
             matmul = torch.backends.cuda.matmul
             previous, matmul.fp32_precision = matmul.fp32_precision, self._precision
             try:
-                outputs = self._run(like, *inputs)
+                return self._run(like, *inputs)
             finally:
                 matmul.fp32_precision = previous
-        return outputs
 
 
 class TorchRunner(HostRunner):

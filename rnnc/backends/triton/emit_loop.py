@@ -22,7 +22,7 @@ RESERVED = (
     *(name for names in HELPERS.values() for name in names),
     *SCALARS,
     *("triton", "tl", "program", "tiles", "scratch", "REVERSE", "TOGETHER"),
-    *("part", "tile", "lane", "rows", "real", "at", "hop", "step", "more", "slot", "counter", "arrivals"),
+    *("part", "tile", "lane", "rows", "real", "origin", "at", "hop", "step", "more", "slot", "counter", "arrivals"),
 )
 TRITON_TYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 
@@ -53,8 +53,8 @@ class LoopEmitter:
         self.shared: dict[int, str] = {}
         self.ahead: dict[Node, str] = {}
         self.unstored = list(self.loop.stores)
-        self.body = [*self._setup(), f"tile = program // {self.plan.parts}"]
-        self.body += [f"while tile * {self.plan.rows} < batch:", *indent([*self._tile(), "tile += tiles"])]
+        row_tiles = f"for tile in range(program // {self.plan.parts}, tl.cdiv(batch, {self.plan.rows}), tiles):"
+        self.body = [*self._setup(), row_tiles, *indent(self._tile())]
 
     def _declare_parameters(self) -> None:
         source, pointer = self.loop.source, f"*{TRITON_TYPES[self.layout.arithmetic.dtype]}"
@@ -84,10 +84,14 @@ class LoopEmitter:
         """The test for units that exist, or nothing where all do."""
         return "" if self.layout.units(width) == width else f"({self.units[width]} < {width})"
 
-    def _address(self, pointer: str, row: str, whole: Node, port: Port, gate: Node) -> str:
+    def _address(self, pointer: str, at: str | None, whole: Node, port: Port, gate: Node) -> str:
+        """Of a gate in a sequence, or with no `at` in a state. The tile of offsets is the same at every step."""
         if not gate.type.shape:
-            return f"{pointer} + {row}"
-        return f"{pointer} + {row} * {whole.type.width}{_plus(port.offset)} + {self.units[gate.type.width]}"
+            return f"{pointer} + {at} + origin"
+        width, units = whole.type.width, self.units[gate.type.width]
+        if at is None:
+            return f"{pointer}{_plus(port.offset)} + (rows * {width} + {units})"
+        return f"{pointer} + {at} * {width}{_plus(port.offset)} + (origin * {width} + {units})"
 
     def _mask(self, gate: Node) -> str:
         return self.owned[gate.type.width] if gate.type.shape else "real"
@@ -110,9 +114,12 @@ class LoopEmitter:
             width, stem = node.type.width, node.name or "product"
             columns = self.columns[node] = self.names.fresh(f"{stem}_columns")
             sizes = f"GATES={product.gates}, BLOCK={self.plan.block(width)}, UNITS={self.layout.units(width)}"
-            yield f"{columns} = weight_columns({self.packed[node]}, part, {sizes}, DEPTH={product.depth}, FLIP={product.flip})"
+            form = f"DEPTH={product.depth}, FLIP={product.flip}"
+            yield f"{columns} = weight_columns({self.packed[node]}, part, {sizes}, {form})"
             self.held[node] = [self.names.fresh(f"{stem}_weights") for _ in product.held]
-            for name, start, size in zip(self.held[node], accumulate(product.held, initial=0), product.held, strict=False):
+            for name, start, size in zip(
+                self.held[node], accumulate(product.held, initial=0), product.held, strict=False
+            ):
                 yield f"{name} = load_weights({columns}, {start}, {size}, {_form(product)})"
 
     def _ready(self, node: Node) -> bool:
@@ -128,24 +135,26 @@ class LoopEmitter:
         if self.plan.exchanges:
             yield from self._scratch()
         for carry in self.loop.carries:
-            index = carry.attrs[0].index
             address = self._state_address(self.initial, carry)
-            yield f"{self.writer.bind(carry)} = tl.load({address}, {self._mask(carry)} & ({self.given[index]} != 0), 0.0).to(tl.float32)"
-        time = "(length - 1 - first if REVERSE else first)"
-        yield f"at = {time}.to(tl.int64) * batch + rows" if self.time_major else f"at = rows * length + {time}"
-        yield f"hop = {'-batch if REVERSE else batch' if self.time_major else '-1 if REVERSE else 1'}"
+            mask = f"{self._mask(carry)} & ({self.given[carry.attrs[0].index]} != 0)"
+            yield f"{self.writer.bind(carry)} = tl.load({address}, {mask}, 0.0).to(tl.float32)"
+        yield "# A row's place in a sequence is `origin` plus `at`, which moves by `hop` at each step."
+        time = "(length - 1 - first if REVERSE else first).to(tl.int64)"
+        if self.time_major:
+            yield f"origin, at, hop = rows, {time} * batch, -batch if REVERSE else batch"
+        else:
+            yield f"origin, at, hop = rows * length, {time}, -1 if REVERSE else 1"
         sequences = [node for node in self.loop.nodes if node.op == "load" and node.type.per_row]
         self.ahead = {node: self.names.fresh(f"{node.name}_ahead") for node in sequences}
         yield from self._load_ahead("at", "")
-        yield "step = first"
-        yield "while step < last:"
+        yield "for step in range(first, last):"
         yield from indent(self._step())
         for carry in self.loop.carries:
             yield f"tl.store({self._state_address(self.final, carry)}, {self.writer[carry]}, {self._mask(carry)})"
 
     def _state_address(self, pointers: list[str], carry: Node) -> str:
         port = carry.attrs[0]
-        return self._address(pointers[port.index], "rows", self.loop.source.states[port.index].value, port, carry)
+        return self._address(pointers[port.index], None, self.loop.source.states[port.index].value, port, carry)
 
     def _scratch(self) -> Iterator[str]:
         base = f"tile.to(tl.int64) * {self.layout.tile_bytes}"
@@ -168,7 +177,7 @@ class LoopEmitter:
             yield f"{self.writer.bind(node)} = {name}{'' if node.type.boolean else '.to(tl.float32)'}"
         prefetch = ["more = step + 1 < last", *self._load_ahead("(at + hop)", " & more")] if self.ahead else []
         if self.plan.exchanges:
-            yield f"slot = step % 2 * {self.plan.rows} + lane"
+            yield f"slot = step % 2 * {self.plan.rows}"
         else:
             yield from prefetch
         for number, phase in enumerate(self.loop.phases):
@@ -191,14 +200,15 @@ class LoopEmitter:
         carries = self.loop.carries
         yield f"{', '.join(self.writer[c] for c in carries)} = {', '.join(self.writer[n] for n in carries.values())}"
         yield "at += hop"
-        yield "step += 1"
 
     def _whatever_is_ready(self) -> Iterator[str]:
         pointwise = (node for node in self.loop.nodes if node.op not in ("product", "sum") and self._ready(node))
         yield from self.writer.statements(pointwise)
         for port, node in self.unstored:
             if node in self.writer:
-                address = self._address(self.writes[port.index], "at", self.loop.source.writes[port.index].value, port, node)
+                address = self._address(
+                    self.writes[port.index], "at", self.loop.source.writes[port.index].value, port, node
+                )
                 mask = self._mask(node) if node.type.shape else "real & (part == 0)"
                 yield f"tl.store({address}, {self.writer[node]}, {mask})"
         self.unstored = [(port, node) for port, node in self.unstored if node not in self.writer]
@@ -208,13 +218,13 @@ class LoopEmitter:
         mask = self._in_width(gate.type.width)
         return f"tl.where({mask[1:-1]}, {self.writer[gate]}, 0.0)" if mask else self.writer[gate]
 
-    def _shared_rows(self, node: Node, slot: str) -> str:
+    def _shared_rows(self, node: Node, lanes: str) -> str:
         region = self.layout.regions[node]
-        return f"{self.shared[region.offset]} + {slot} * {region.depth}"
+        return f"{self.shared[region.offset]} + slot * {region.depth} + {lanes} * {region.depth}"
 
     def _publish(self, phase: Iterable[Node]) -> Iterator[str]:
         for node in {self.layout.regions[node]: node for node in phase}.values():
-            rows = self._shared_rows(node, "slot[:, None]")
+            rows = self._shared_rows(node, "lane[:, None]")
             if node.op == "sum":
                 yield f"tl.store({rows} + part, {self._own_sum(node)})"
                 continue
@@ -227,7 +237,7 @@ class LoopEmitter:
 
     def _sum(self, node: Node) -> Iterator[str]:
         if self.plan.exchanges:
-            value = f"sum_parts({self._shared_rows(node, 'slot[:, None]')}, {self.layout.regions[node].depth})"
+            value = f"sum_parts({self._shared_rows(node, 'lane[:, None]')}, {self.layout.regions[node].depth})"
         else:
             value = self._own_sum(node)
         yield f"{self.writer.bind(node, node.name or 'total')} = {value}"
@@ -235,7 +245,7 @@ class LoopEmitter:
     def _product(self, node: Node) -> Iterator[str]:
         product, total = self.layout.products[node], self.writer.bind(node, f"{node.name or 'product'}_total")
         if self.plan.exchanges:
-            rows = self._shared_rows(node, "slot")
+            rows = self._shared_rows(node, "lane")
             chunks = zip(accumulate(product.held, initial=0), product.held, strict=False)
             operands = [f"load_operand({rows}, {start}, {size}, {_form(product)})" for start, size in chunks]
         else:
@@ -247,8 +257,8 @@ class LoopEmitter:
         for operand, weights in zip(operands, self.held[node], strict=True):
             yield f"{total} = multiply({operand}, {weights}, {total}, {product.flip}, {self.precision})"
         if (held := sum(product.held)) < product.depth:
-            span = f"{held}, {product.depth}, {product.stream}, {_form(product)}"
-            yield f"{total} = stream({self._shared_rows(node, 'slot')}, {self.columns[node]}, {total}, {span}, {self.precision})"
+            span = f"{held}, {product.depth}, {product.stream}, {_form(product)}, PRECISION={self.precision}"
+            yield f"{total} = stream({self._shared_rows(node, 'lane')}, {self.columns[node]}, {total}, {span})"
         used = {gate.attrs[0]: gate for gate in self.loop.nodes if gate.op == "gate" and gate.args[0] is node}
         targets = [self.writer.bind(used[n]) if n in used else self.names.fresh("unused") for n in range(product.gates)]
         yield f"{tuple_of(targets)} = gates({total}, {product.gates}, {_form(product)})"

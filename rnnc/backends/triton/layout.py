@@ -56,7 +56,9 @@ class Layout:
     @cached_property
     def tile_bytes(self) -> int:
         """Scratch for one tile of rows. It has to be zero at launch."""
-        return max((region.offset + self._bytes(node, region.depth) for node, region in self.regions.items()), default=0)
+        return max(
+            (region.offset + self._bytes(node, region.depth) for node, region in self.regions.items()), default=0
+        )
 
     def _bytes(self, node: Node, depth: int) -> int:
         return round_up(2 * self.plan.rows * depth * (self.arithmetic.bytes if node.op == "product" else 4), _LINE)
@@ -71,7 +73,9 @@ class Layout:
         for node, product in self.products.items():
             held = sum(product.held)
             place = "on chip" if held == product.depth else f"{held / product.depth:.0%} on chip, the rest streamed"
-            form = "transposed" if product.flip else f"split over {product.split} warps" if product.split > 1 else "plain"
+            form = (
+                "transposed" if product.flip else f"split over {product.split} warps" if product.split > 1 else "plain"
+            )
             shape = f"{len(node.args) * node.args[0].type.width} -> {node.attrs[0].gates} x {node.type.width}"
             lines.append(f"product {shape}: {form}, weights {place if held else 'streamed'}")
         return lines

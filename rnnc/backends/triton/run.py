@@ -1,8 +1,10 @@
 """Launching generated kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,7 +32,8 @@ def describe_device(device: torch.device) -> Device:
     if interpreted():
         return INTERPRETER
     gpu = torch.cuda.get_device_properties(device)
-    return Device(gpu.name, 10 * gpu.major + gpu.minor, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
+    shared_bytes = triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
+    return Device(gpu.name, 10 * gpu.major + gpu.minor, gpu.multi_processor_count, shared_bytes)
 
 
 def pack(matrix: Tensor, node: Node, layout: Layout) -> Tensor:
@@ -51,12 +54,12 @@ def pack(matrix: Tensor, node: Node, layout: Layout) -> Tensor:
 class _Operands:
     """The tensors of one loop in one call."""
 
-    def __init__(self, layout: Layout, like: Tensor, batch: int, inputs: Sequence[Tensor | None]) -> None:
+    def __init__(self, layout: Layout, like: Tensor, batch: int, inputs: Iterator[Any]) -> None:
         source, lead = layout.loop.source, like.shape[:2]
-        reads = [read for read in inputs[: len(source.reads)] if read is not None]
+        reads = [next(inputs) for _ in source.reads]
         self.constants = [reads[index].contiguous() for index in layout.vectors]
         self.constants += [pack(reads[node.attrs[0].read], node, layout) for node in layout.products]
-        self.initial = [None if state is None else state.contiguous() for state in inputs[len(source.reads) :]]
+        self.initial = [None if (state := next(inputs)) is None else state.contiguous() for _ in source.states]
         self.writes = [
             like.new_empty((*lead, write.value.type.width), dtype=torch.float32 if write.wide else None)
             for write in source.writes
@@ -65,69 +68,47 @@ class _Operands:
         size = layout.plan.row_tiles(batch) * layout.tile_bytes
         self.scratch = [like.new_zeros(size, dtype=torch.uint8)] if size else []
 
-    def arguments(self, initial: Sequence[Tensor | None], final: list[Tensor], tiles: int) -> list[Tensor | int]:
+    def wide_initial(self) -> list[Tensor]:
+        return [
+            torch.zeros_like(end, dtype=torch.float32) if start is None else start.to(torch.float32, copy=True)
+            for start, end in zip(self.initial, self.final, strict=True)
+        ]
+
+    def arguments(self, initial: Sequence[Tensor | None], final: list[Tensor]) -> list[Tensor | int]:
         # An absent state is a flag and any pointer, which needs neither a fill nor another compilation.
         pointers = [end if start is None else start for start, end in zip(initial, final, strict=True)]
         given = [int(start is not None) for start in initial]
-        return [*self.constants, *pointers, *self.writes, *final, *given, *self.scratch, tiles]
+        return [*self.constants, *pointers, *self.writes, *final, *given, *self.scratch]
 
 
-class TritonRunner(HostRunner):
-    """For one batch size, on one device."""
+class _Planned:
+    """A kernel and its grid."""
 
-    def __init__(self, launch: Launch, batch: int, device: torch.device, arithmetic: Arithmetic, cuda_precision: str | None):
-        super().__init__(launch, self._loops, cuda_precision)
-        self._batch, self._time_axis, self._device = batch, launch.time_axis, describe_device(device)
-        self._interpreted = interpreted()
-        self.kernel = kernel_for(launch, batch, self._device, arithmetic, self._interpreted)
-        self._function = load(self.kernel.source)[self.kernel.name]
-        self._tiles = self.kernel.tiles(batch, self._device.processors)
-        fits = self.kernel.programs(self._tiles) <= self._device.processors
-        self.persistent = not self.kernel.exchanges or (fits and not self._interpreted)
+    def __init__(self, launch: Launch, batch: int, device: Device, arithmetic: Arithmetic) -> None:
+        self.batch, self.device = batch, device
+        self.kernel = kernel_for(launch, batch, device, arithmetic, interpreted())
+        self.function = load(self.kernel.source)[self.kernel.name]
+        self.tiles = self.kernel.tiles(batch, device.processors)
+        self.persistent = not self.kernel.exchanges or can_wait(self.kernel.programs(self.tiles), device)
 
-    def describe(self) -> list[str]:
-        lines = self.kernel.describe(self._batch, self._device)
-        if not self.persistent:
-            lines.append(f"launched step by step, since these programs cannot wait for each other on {self._device.name}")
-        return lines
+    def run(self, loops: list[_Operands], length: int) -> None:
+        if self.persistent:
+            arguments = [loop.arguments(loop.initial, loop.final) for loop in loops]
+            try:
+                return self._launch(arguments, self.tiles, length, 0, length, together=True)
+            except RuntimeError as error:
+                if "cooperative" not in str(error):
+                    raise
+                self.persistent = False  # the GPU is shared, and offers fewer processors than it has
+        return self._run_steps(loops, length)
 
-    def _loops(self, like: Tensor, *inputs: Tensor | None) -> list[Tensor]:
-        loops, start = [], 0
-        for layout in self.kernel.layouts:
-            stop = start + len(layout.loop.source.reads) + len(layout.loop.source.states)
-            loops.append(_Operands(layout, like, self._batch, inputs[start:stop]))
-            start = stop
-        length = like.shape[self._time_axis]
-        # The interpreter computes with NumPy, which would warn about the unused lanes of a tile.
-        with np.errstate(all="ignore") if self._interpreted else nullcontext(), torch.cuda.device_of(like):
-            if self.persistent:
-                try:
-                    self._launch_once(loops, length)
-                except RuntimeError as error:
-                    if "cooperative" not in str(error):
-                        raise
-                    self.persistent = False  # the GPU is shared, and offers fewer processors than it has
-            if not self.persistent:
-                self._launch_steps(loops, length)
-        return [tensor for loop in loops for tensor in (*loop.writes, *loop.final)]
-
-    def _launch_once(self, loops: list[_Operands], length: int) -> None:
-        arguments = [a for loop, n in zip(loops, self._tiles, strict=True) for a in loop.arguments(loop.initial, loop.final, n)]
-        self._launch(arguments, self._tiles, length, 0, length, together=True)
-
-    def _launch_steps(self, loops: list[_Operands], length: int) -> None:
+    def _run_steps(self, loops: list[_Operands], length: int) -> None:
         """See kernels/exchange.py. State passes from launch to launch in float32."""
-        tiles = self.kernel.tiles(self._batch, None)
-        old = [
-            [
-                torch.zeros_like(end, dtype=torch.float32) if start is None else start.to(torch.float32, copy=True)
-                for start, end in zip(loop.initial, loop.final, strict=True)
-            ]
-            for loop in loops
-        ]
+        tiles = self.kernel.tiles(self.batch, None)
+        old = [loop.wide_initial() for loop in loops]
         new = [[torch.empty_like(state) for state in states] for states in old]
         for step in range(length):
-            arguments = [a for loop, *rest in zip(loops, old, new, tiles, strict=True) for a in loop.arguments(*rest)]  # type: ignore[arg-type]
+            arguments = [loop.arguments(initial, final) for loop, initial, final in zip(loops, old, new, strict=True)]
             for _ in range(self.kernel.exchanges + 1):
                 self._launch(arguments, tiles, length, step, step + 1, together=False)
             old, new = new, old
@@ -135,7 +116,49 @@ class TritonRunner(HostRunner):
             for final, state in zip(loop.final, states, strict=True):
                 final.copy_(state)
 
-    def _launch(self, arguments: list[Tensor | int], tiles: list[int], length: int, first: int, last: int, together: bool) -> None:
-        self._function[(self.kernel.programs(tiles),)](
-            *arguments, self._batch, length, first, last, together, **self.kernel.options(together)
-        )
+    def _launch(
+        self, loops: list[list[Tensor | int]], tiles: list[int], length: int, first: int, last: int, together: bool
+    ) -> None:
+        arguments = [argument for own, count in zip(loops, tiles, strict=True) for argument in (*own, count)]
+        grid = (self.kernel.programs(tiles),)
+        self.function[grid](*arguments, self.batch, length, first, last, together, **self.kernel.options(together))
+
+
+def can_wait(programs: int, device: Device) -> bool:
+    """Whether this many programs run at the same time, so that they can wait for each other."""
+    return programs <= device.processors and not interpreted()
+
+
+class TritonRunner(HostRunner):
+    """For one batch size, on one device."""
+
+    def __init__(
+        self, launch: Launch, batch: int, device: torch.device, arithmetic: Arithmetic, cuda_precision: str | None
+    ):
+        super().__init__(launch, self._loops, cuda_precision)
+        self._launch, self._arithmetic = launch, arithmetic
+        self._planned = _Planned(launch, batch, describe_device(device), arithmetic)
+        # The interpreter computes with NumPy, which would warn about the unused lanes of a tile.
+        self._quiet = partial(np.errstate, all="ignore") if interpreted() else nullcontext
+
+    def describe(self) -> list[str]:
+        planned = self._planned
+        lines = planned.kernel.describe(planned.batch, planned.device)
+        if not planned.persistent:
+            lines.append(
+                f"launched step by step, since these programs cannot wait for each other on {planned.device.name}"
+            )
+        return lines
+
+    def _loops(self, like: Tensor, *inputs: Tensor | None) -> list[Tensor]:
+        planned, remaining = self._planned, iter(inputs)
+        loops = [_Operands(layout, like, planned.batch, remaining) for layout in planned.kernel.layouts]
+        try:
+            with self._quiet(), torch.cuda.device_of(like):
+                planned.run(loops, like.shape[self._launch.time_axis])
+        except triton.OutOfResources:
+            # The planner only estimates what Triton will allocate. Nothing has run yet, so plan for less.
+            smaller = replace(planned.device, shared_bytes=planned.device.shared_bytes * 3 // 4)
+            self._planned = _Planned(self._launch, planned.batch, smaller, self._arithmetic)
+            return self._loops(like, *inputs)
+        return [tensor for loop in loops for tensor in (*loop.writes, *loop.final)]

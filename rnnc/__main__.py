@@ -1,0 +1,5 @@
+"""`python -m rnnc`"""
+
+from rnnc.cli import main
+
+main()

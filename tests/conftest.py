@@ -1,0 +1,92 @@
+import os
+import sys
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+
+import rnnc
+from rnnc.runtime.recurrence import compiled
+
+sys.path.insert(0, str(Path(__file__).parent))
+from spec_files import SpecFile
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+torch.set_num_threads(1)  # the tests run in parallel processes
+
+
+def pytest_collect_file(parent, file_path):
+    return (
+        SpecFile.from_parent(parent, path=file_path)
+        if file_path.suffix == ".rnn" and "specs" in file_path.parts[-3:]
+        else None
+    )
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and find_spec("triton") is None:
+        pytest.skip("Triton is not installed")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@dataclass
+class Backend:
+    name: str
+    device: str
+
+    def compile(self, spec, **options):
+        """A spec, or just a model's body, with exact products so that one tolerance suits every backend."""
+        spec = spec if "model " in spec else f"model Test {{ {spec} }}"
+        return rnnc.compile(spec, backend=self.name, precision="ieee", **options).to(self.device)
+
+    def randn(self, *shape, **keywords):
+        return torch.randn(*shape, device=self.device, **keywords)
+
+
+TRITON = Backend("triton", "cuda" if HAS_GPU else "cpu")
+
+
+@pytest.fixture(params=[Backend("torch", "cpu"), pytest.param(TRITON, marks=pytest.mark.gpu)], ids=lambda b: b.name)
+def backend(request):
+    """Each backend in turn. Triton's kernels run on the GPU if there is one, and else in the interpreter."""
+    return request.param
+
+
+@pytest.fixture
+def triton_backend():
+    return TRITON
+
+
+@pytest.fixture
+def tight_device(monkeypatch):
+    """Plan for a smaller GPU, so that small cells get the plans of large ones: exchanges, streaming and many tiles."""
+
+    def shrink(shared_bytes, processors=4):
+        if shared_bytes and find_spec("triton"):
+            from rnnc.backends.triton import run
+
+            real = run.describe_device(torch.device(TRITON.device, 0))
+            small = replace(real, shared_bytes=shared_bytes, processors=processors)
+            monkeypatch.setattr(run, "describe_device", lambda device: small)
+
+    compiled.cache_clear()
+    yield shrink
+    compiled.cache_clear()
+
+
+@pytest.fixture
+def persistent(monkeypatch):
+    """Programs really wait for each other in the interpreter. Gives the list of its launches, or else None."""
+    if HAS_GPU or find_spec("triton") is None:
+        return None
+    import concurrent_interpreter
+
+    return concurrent_interpreter.install(monkeypatch)

@@ -1,0 +1,147 @@
+"""The generated kernels in each of their forms, against float64."""
+
+import pytest
+import torch
+from support import assert_near, exact_copy, gradients, random_state, to_exact
+
+pytestmark = pytest.mark.gpu
+triton = pytest.importorskip("triton")
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+KB = 1024
+
+
+def check(model, batch, length, tolerance, masked=True):
+    like = next(model.parameters())
+    x = torch.randn(batch, length, model._flow.input_width).to(like).requires_grad_()
+    lengths = torch.randint(length + 1, (batch,)).index_fill(0, torch.tensor(0), length) if masked else None
+    state, exact = random_state(model, batch), exact_copy(model)
+    exact_x, exact_state = to_exact(x), to_exact(state)
+    got, want = model(x, lengths, state), exact(exact_x, lengths, exact_state)
+    assert_near(got, want, tolerance)
+    assert_near(
+        gradients(got, [x, state, *model.parameters()]),
+        gradients(want, [exact_x, exact_state, *exact.parameters()]),
+        3 * tolerance,
+    )
+    return model.explain(x, lengths)
+
+
+@pytest.mark.parametrize(
+    "body, batch, shared_kb, expected",
+    [
+        ("basic_lstm(60)", 3, 40, "exchange once"),
+        ("basic_lstm(64)", 70, 60, "transposed"),  # more tiles of rows than programs
+        ("gru(100)", 2, 64, "split over"),
+        ("lstm(70, num_proj = 20, use_peepholes = true)", 5, 40, "exchange twice"),
+        ("gru(130, reset_after = true)", 2, 120, "streamed"),
+        ("bidirectional { basic_lstm(50) }", 3, 48, "exchange once"),
+        ("bidirectional { forward { gru(90) } backward { basic_rnn(9) } }", 3, 120, "loop 1: "),
+    ],
+)
+def test_programs_that_wait_for_each_other(body, batch, shared_kb, expected, triton_backend, tight_device, persistent):
+    tight_device(shared_kb * KB)
+    model = triton_backend.compile(f"input 3 {body}")
+    model.precision = "auto"
+    explanation = check(model, batch, 4, 2e-3 if torch.cuda.is_available() else 1e-5)
+    assert expected in explanation and "step by step" not in explanation
+    assert persistent is None or len(persistent) == 2  # forward and backward
+
+
+@pytest.mark.parametrize("width", [1, 37, 650, 2048])
+@pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 1e-5), (torch.bfloat16, 2e-2), (torch.float16, 3e-3)])
+def test_any_width(width, dtype, tolerance, triton_backend):
+    cell = "basic_lstm" if width < 2048 or torch.cuda.is_available() else "basic_rnn"
+    check(triton_backend.compile(f"input 2 {cell}({width})").to(dtype), 3, 2, tolerance)
+
+
+def test_a_refused_cooperative_launch_runs_step_by_step(triton_backend, tight_device, monkeypatch):
+    from rnnc.backends.triton import run
+
+    launch, attempts = run._Planned._launch, []
+
+    def refuse(*arguments, together):
+        attempts.append(together)
+        if together:
+            raise RuntimeError("Triton Error [CUDA]: too many blocks in cooperative launch")
+        launch(*arguments, together=together)
+
+    tight_device(64 * KB)
+    monkeypatch.setattr(run, "can_wait", lambda programs, device: True)
+    monkeypatch.setattr(run._Planned, "_launch", refuse)
+    check(triton_backend.compile("input 3 gru(100)"), 2, 3, 1e-5)
+    assert attempts == 2 * [True, *[False] * 9]  # forward and backward: 3 steps of 2 exchanges
+
+
+def test_too_little_shared_memory_leads_to_another_plan(triton_backend, tight_device, monkeypatch):
+    from rnnc.backends.triton import run
+
+    launch, exchanges = run._Planned._launch, []
+
+    def refuse(planned, *arguments, together):
+        exchanges.append(planned.kernel.exchanges)
+        if planned.device.shared_bytes > 64 * KB:
+            raise triton.OutOfResources(2, 1, "shared memory")
+        launch(planned, *arguments, together=together)
+
+    tight_device(80 * KB)
+    monkeypatch.setattr(run._Planned, "_launch", refuse)
+    check(triton_backend.compile("input 3 basic_lstm(64)"), 2, 2, 1e-5)
+    assert exchanges[:2] == [0, 1]
+
+
+@needs_cuda
+@pytest.mark.parametrize(
+    "batch, width", [(16, 64), (1, 256), (64, 256), (256, 512), (20, 650), (64, 1024), (700, 2048)]
+)
+@pytest.mark.parametrize("cell", ["basic_lstm(W)", "gru(W)", "bidirectional { lstm(W, num_proj = 48) }"])
+@pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 3e-3), (torch.bfloat16, 2e-2), (torch.float16, 3e-3)])
+def test_real_sizes(batch, width, cell, dtype, tolerance, triton_backend):
+    model = triton_backend.compile(f"input 24 {cell.replace('W', str(width))}").to(dtype)
+    model.backend = model.precision = "auto"
+    assert "triton, because" in check(model, batch, 6, tolerance, masked=batch % 16 > 0)
+
+
+@needs_cuda
+def test_results_repeat_bit_for_bit_on_two_streams(triton_backend):
+    model, x = triton_backend.compile("input 32 gru(512)").half(), triton_backend.randn(32, 100, 32).half()
+
+    def run():
+        y = model(x)[0]
+        return [y, *torch.autograd.grad(y, list(model.parameters()), torch.ones_like(y))]
+
+    first, results = run(), []
+    torch.cuda.synchronize()
+    for stream in [torch.cuda.Stream(), torch.cuda.Stream()] * 20:
+        with torch.cuda.stream(stream):
+            results.append(run())
+    torch.cuda.synchronize()
+    assert all(torch.equal(a, b) for result in results for a, b in zip(result, first, strict=True))
+
+
+@needs_cuda
+def test_cuda_graph_replays_with_changed_inputs(triton_backend):
+    from rnnc.bench.timing import graphed
+
+    model = triton_backend.compile("input ids embedding(9, 8) bidirectional { basic_lstm(256) } last")
+    ids, lengths = torch.randint(9, (8, 20), device="cuda"), torch.randint(21, (8,), device="cuda")
+    results = []
+
+    def run():
+        y = model(ids, lengths)[0]
+        results[:] = y.detach(), *torch.autograd.grad(y, list(model.parameters()), torch.ones_like(y))
+
+    replay, captured = graphed(run), list(results)  # a capture fails on any host sync
+    for _ in range(3):
+        ids.random_(9), lengths.random_(21), replay(), run()
+        assert_near(captured, results, 1e-6)
+
+
+@needs_cuda
+def test_float32_follows_the_switch_for_rnns(triton_backend):
+    from rnnc.bench.compare import error_against_float64
+
+    model, x = triton_backend.compile("input 256 basic_lstm(256)"), triton_backend.randn(16, 8, 256)
+    before, exact = torch.backends.cuda.matmul.fp32_precision, error_against_float64(model, x)
+    model.precision = "auto"
+    assert exact < 2e-6 < error_against_float64(model, x) < 3e-3
+    assert torch.backends.cuda.matmul.fp32_precision == before
