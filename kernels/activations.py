@@ -49,3 +49,9 @@ def softplus(x: tl.tensor) -> tl.tensor:
     tail = tl.exp(-tl.abs(x))
     series = tail * (1.0 - tail * (0.5 - tail * (1.0 / 3.0 - tail * 0.25)))
     return relu(x) + tl.where(tail < 0.03, series, tl.log(1.0 + tail))
+
+
+@triton.jit
+def expm1(x: tl.tensor) -> tl.tensor:
+    series = x * (1.0 + x * (0.5 + x * (1.0 / 6.0 + x * (1.0 / 24.0 + x * (1.0 / 120.0)))))
+    return tl.where(tl.abs(x) < 0.15, series, tl.exp(x) - 1.0)

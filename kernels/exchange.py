@@ -36,3 +36,16 @@ def wait(counter: tl.tensor, arrivals: tl.tensor, TOGETHER: tl.constexpr) -> Non
 def sum_parts(partials: tl.tensor, PARTS: tl.constexpr) -> tl.tensor:
     """Add up the partial sums of each row, [rows, 1] pointers, in the same order in every program."""
     return tl.sum(tl.load(partials + tl.arange(0, PARTS)[None, :], cache_modifier=".cg"), 1, keep_dims=True)
+
+
+@triton.jit
+def variance_parts(
+    partials: tl.tensor, PARTS: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr, GATES: tl.constexpr
+) -> tl.tensor:
+    """From each part's mean, and then its squares about that mean. Unlike a mean of squares, this does not cancel."""
+    parts = tl.arange(0, PARTS)[None, :]
+    means = tl.load(partials + parts, cache_modifier=".cg")
+    squares = tl.load(partials + PARTS + parts, cache_modifier=".cg")
+    shares = tl.minimum(tl.maximum(WIDTH - parts * BLOCK, 0), BLOCK) / WIDTH
+    apart = means - tl.sum(shares * means, 1, keep_dims=True)
+    return tl.sum(squares / (GATES * WIDTH) + shares * apart * apart, 1, keep_dims=True)

@@ -28,7 +28,7 @@ class Setting:
 
     def variant(self, scan: Scan) -> Variant:
         gradients = frozenset([INPUT, *map(weight_key, range(len(scan.weights)))])
-        return Variant(masked=self.masked, gradients=gradients if self.training else None)
+        return Variant(masked=self.masked, noisy=self.training, gradients=gradients if self.training else None)
 
 
 @dataclass(frozen=True)

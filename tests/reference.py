@@ -16,6 +16,8 @@ POINTWISE = {
     "select": torch.where,
     "matmul": operator.matmul,
     "sum": torch.sum,
+    "expm1": torch.expm1,
+    "variance": lambda v: v.var(correction=0),
 }
 
 
@@ -32,6 +34,8 @@ def evaluate(nodes, given):
             values[node] = args[0].narrow(axis, start, stop - start)
         elif node.op == "concat":
             values[node] = torch.cat(args, node.attrs[0])
+        elif node.op == "block_diagonal":
+            values[node] = torch.block_diag(*args[0].chunk(node.attrs[0], 1))
         elif node.op == "spread":
             values[node] = args[0].expand(node.type.shape)
         else:

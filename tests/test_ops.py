@@ -17,6 +17,8 @@ EXAMPLES = {
     "slice": ([ROW, MATRIX], lambda v, w: w.slice(1, 2, ROWS)),
     "concat": ([ROW, ROW], lambda a, b: concat([a, b])),
     "matmul": ([ROW, MATRIX], lambda v, w: v @ w),
+    "block_diagonal": ([MATRIX], lambda w: w.block_diagonal(2)),
+    "variance": ([ROW], lambda v: v.variance()),
     "sum": ([ROW], lambda v: v.sum()),
 }
 
@@ -56,7 +58,8 @@ def test_derivative_matches_finite_differences(name):
 
 
 def test_only_derivatives_and_comparisons_lack_a_derivative():
-    assert {name for name, op in OPS.items() if not op.vjp} == {"less", "transpose", "total", "outer"}
+    lacking = {name for name, op in OPS.items() if not op.vjp}
+    assert lacking == {"less", "transpose", "total", "outer", "diagonal_blocks"}
 
 
 EXPECTED = {

@@ -57,6 +57,9 @@ BUILDS = [
     ("gru(37, activation = gelu)", 3, "float32", "cuda:80", True),
     ("gru(300, activation = softplus, reset_after = true)", 9, "float32", "cuda:90", True),
     ("bidirectional { lstm(1024, num_proj = 256, cell_clip = 3) }", 32, "float16", "cuda:86", False),
+    ("layer_norm_lstm(512, recurrent_dropout = 0.1)", 32, "bfloat16", "cuda:90", False),
+    ("slstm(384, heads = 4)", 32, "bfloat16", "cuda:80", False),
+    ("min_gru(100) indrnn(100, elu)", 4, "float16", "cuda:90", False),
 ]
 
 

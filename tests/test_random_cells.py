@@ -47,7 +47,7 @@ class CellWriter:
 
     def statement(self):
         rng, (name, width) = self.rng, self.any()
-        match rng.randrange(11):
+        match rng.randrange(13):
             case 0:
                 self.define(f"{rng.choice(UNARY)}({name})", width)
             case 1:
@@ -77,6 +77,11 @@ class CellWriter:
             case 9:
                 matrix = self.param(width, size := rng.choice(self.widths))
                 self.define(f"{name} @ {matrix} - tanh({self.of_width(width)} @ (0.5 * {matrix}))", size)
+            case 10:
+                self.define(f"{rng.choice(['layer_norm', 'rms_norm'])}({name}, epsilon = 0.1)", width)
+            case 11:
+                heads = rng.choice([n for n in (1, 2, 4, 17) if width % n == 0][-2:])
+                self.define(f"linear({name}, {self.of_width(width)}, num_units = {width}, heads = {heads})", width)
             case _:
                 self.of_width(rng.choice(self.widths))
 

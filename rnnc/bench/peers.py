@@ -8,12 +8,13 @@ from torch import Tensor, nn
 
 from rnnc.backends.source import load
 from rnnc.backends.torch.emit import function_source
-from rnnc.ir.graph import walk
-from rnnc.ir.network import Cell, Scan
-from rnnc.ir.step import OUTPUT, weight_key
+from rnnc.ir.graph import Type
+from rnnc.ir.network import Cell, Scan, leaves
+from rnnc.ir.step import INPUT, OUTPUT, noise_key, weight_key
+from rnnc.passes.settle_noise import settle_noise
 from rnnc.runtime.dataflow import Dataflow
 from rnnc.runtime.model import Model
-from rnnc.runtime.stages import Context, Scans, Stage
+from rnnc.runtime.stages import Context, Scans, Stage, keep_mask
 
 
 class Peer(nn.Module):
@@ -25,7 +26,7 @@ class Peer(nn.Module):
         self.weights = self.flow.weights.fetch(model)
 
     def forward(self, x: Tensor) -> list[Tensor]:
-        return self.flow.run(x, Context(self.weights, [], None, None, False, "torch", "auto"))
+        return self.flow.run(x, Context(self.weights, [], None, None, False, self.training, "torch", "auto"))
 
 
 def eager_loop(model: Model, wrap: Callable[[Any], Any] = lambda step: step) -> Peer:
@@ -46,22 +47,32 @@ def _side_by_side(layers: Sequence[Callable[[Context, Tensor], Tensor]]) -> Stag
 
 class _EagerLoop:
     def __init__(self, scan: Scan, weights: list[int], axis: int, wrap: Callable[[Any], Any]) -> None:
-        step = scan.cell.step
-        used = [node for node in walk(step.roots) if node.op == "weight"]
-        inputs = [scan.cell.input, *(state.value for state in step.states), *used]
-        self.step = wrap(load(function_source(inputs, [step.results[OUTPUT], *(s.next for s in step.states)]))["run"])
-        positions = {weight_key(index): position for index, position in enumerate(weights)}
-        self.weights = [positions[node.attrs[0]] for node in used]
-        self.widths, self.axis = [state.value.type.width for state in step.states], axis
+        self.cell, self.weights, self.axis = scan.cell, weights, axis
+        self.steps = [wrap(_step_function(scan.cell, training)) for training in (False, True)]
         self.order = slice(None, None, -1 if scan.backward else 1)
 
     def __call__(self, context: Context, x: Tensor) -> Tensor:
-        weights = [context.weights[position] for position in self.weights]
-        state, outputs = [x.new_zeros(x.shape[1 - self.axis], width) for width in self.widths], []
-        for x_t in x.unbind(self.axis)[self.order]:
-            y, *state = self.step(x_t, *state, *weights)
+        step, weights = self.steps[context.training], [context.weights[position] for position in self.weights]
+        state = [x.new_zeros(x.shape[1 - self.axis], width) for width in leaves(self.cell.state)]
+        noises = self.cell.noises if context.training else ()
+        sequences = [x, *(keep_mask(x, self.axis, noise.width, noise.p, noise.per_sequence) for noise in noises)]
+        outputs = []
+        for inputs in list(zip(*(sequence.unbind(self.axis) for sequence in sequences), strict=True))[self.order]:
+            y, *state = step(*inputs, *state, *weights)
             outputs.append(y)
         return torch.stack(outputs[self.order], self.axis)
+
+
+def _step_function(cell: Cell, training: bool) -> Any:
+    """(x, *noise masks, *state, *weights) -> (y, *state)"""
+    step = settle_noise(cell.step, training)
+    graph = step.graph
+    inputs = [graph.leaf("sequence", INPUT, cell.input.type)]
+    for index, noise in enumerate(cell.noises if training else ()):
+        inputs.append(graph.leaf("sequence", noise_key(index), Type((noise.width,), per_row=True, boolean=True)))
+    inputs += [state.value for state in step.states]
+    inputs += [graph.leaf("weight", weight_key(index), Type(weight.shape)) for index, weight in enumerate(cell.weights)]
+    return load(function_source(inputs, [step.results[OUTPUT], *(state.next for state in step.states)]))["run"]
 
 
 def torch_nn(model: Model) -> tuple[Peer, str]:

@@ -126,6 +126,12 @@ class Node:
         """Add up the units."""
         return self.graph.node("sum", (self,), replace(self.type, shape=()))
 
+    def mean(self) -> Node:
+        return self.sum() * (1 / self.type.width)
+
+    def variance(self) -> Node:
+        return self.graph.node("variance", (self,), replace(self.type, shape=()))
+
     def total(self) -> Node:
         """Add up all rows and steps."""
         return self.graph.node("total", (self,), replace(self.type, per_row=False))
@@ -136,6 +142,16 @@ class Node:
 
     def transpose(self) -> Node:
         return self.graph.node("transpose", (self,), Type(self.type.shape[::-1]))
+
+    def block_diagonal(self, heads: int) -> Node:
+        """Cut a matrix into `heads` ranges of columns, and give each range rows of its own."""
+        return self.graph.node("block_diagonal", (self,), self.type.resized(ROWS, heads * self.type.shape[0]), (heads,))
+
+    def diagonal_blocks(self, heads: int) -> Node:
+        """The reverse of `block_diagonal`."""
+        return self.graph.node(
+            "diagonal_blocks", (self,), self.type.resized(ROWS, self.type.shape[0] // heads), (heads,)
+        )
 
 
 class Graph:
@@ -196,6 +212,29 @@ def spans(parts: Iterable[Node], axis: int = COLUMNS) -> Iterator[tuple[Node, in
     for part in parts:
         start, stop = stop, stop + (part.type.shape[axis] if part.type.shape else 1)
         yield part, start, stop
+
+
+def locate(matrix: Node, row: int, column: int, rows: int, columns: int) -> tuple[Node, int, int, bool]:
+    """Follow a block of a matrix back through slices, joins and transposes, for as long as it stays in one piece.
+
+    Gives the matrix that it lies in, its first row and column there, and whether it is transposed.
+    """
+    start, size, transposed = [row, column], [rows, columns], False
+    while True:
+        if matrix.op == "transpose":
+            matrix, start, size, transposed = matrix.args[0], start[::-1], size[::-1], not transposed
+        elif matrix.op == "slice":
+            start[matrix.attrs[0]] += matrix.attrs[1]
+            matrix = matrix.args[0]
+        elif matrix.op == "concat":
+            axis = matrix.attrs[0]
+            part, low, high = next(span for span in spans(matrix.args, axis) if start[axis] < span[2])
+            if start[axis] + size[axis] > high:
+                break
+            matrix, start[axis] = part, start[axis] - low
+        else:
+            break
+    return matrix, start[0], start[1], transposed
 
 
 def walk(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda node: False) -> list[Node]:

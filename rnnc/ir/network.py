@@ -28,6 +28,15 @@ class Weight:
 
 
 @dataclass(frozen=True)
+class Noise:
+    """A random mask that is false with chance `p`, drawn for each row, and for each step unless `per_sequence`."""
+
+    width: int
+    p: float
+    per_sequence: bool
+
+
+@dataclass(frozen=True)
 class Group:
     """A tuple of states. A named one, such as LSTMStateTuple, has `fields`."""
 
@@ -69,6 +78,7 @@ class Cell:
     step: Step
     state: StateTree
     weights: tuple[Weight, ...]
+    noises: tuple[Noise, ...]
 
     @property
     def input_width(self) -> int:
@@ -115,6 +125,11 @@ class Embedding(Weighted):
 @dataclass(frozen=True, eq=False)
 class Dense(Weighted):
     activation: str
+
+
+@dataclass(frozen=True, eq=False)
+class Dropout(Layer):
+    p: float
 
 
 class Softmax(Layer):

@@ -76,6 +76,7 @@ _TABLE = [
     _unary("tanh", "tanh", math.tanh, lambda g, out, x: g * (1 - out * out)),
     _unary("relu", "relu", lambda x: max(x, 0), lambda g, out, x: (x > 0).select(g, 0)),
     _unary("exp", "tl.exp", math.exp, lambda g, out, x: g * out),
+    _unary("expm1", "expm1", math.expm1, lambda g, out, x: g * x.apply("exp")),
     _unary("log", "tl.log", math.log, lambda g, out, x: g / x),
     _unary("sqrt", "tl.sqrt", math.sqrt, lambda g, out, x: 0.5 * g / out),
     _unary("abs", "tl.abs", abs, lambda g, out, x: (x < 0).select(-g, (x > 0).select(g, 0))),
@@ -106,7 +107,19 @@ _TABLE = [
     ),
     Op("matmul", "matmul({0}, {1})", vjp=lambda g, out, v, w: [g @ w.transpose(), v.outer(g)], collective=True),
     Op("sum", _spell_sum, vjp=lambda g, out, x: [g.spread(x.type)], collective=True),
-    # Only derivatives hold these three, and second derivatives are left to PyTorch.
+    Op(
+        "variance",
+        "variance({0})",
+        vjp=lambda g, out, x: [g * (2 / x.type.width) * (x - x.mean())],
+        collective=True,
+    ),
+    Op(
+        "block_diagonal",
+        lambda node: f"block_diagonal({{0}}, {node.attrs[0]})",
+        vjp=lambda g, out, w: [g.diagonal_blocks(*out.attrs)],
+    ),
+    # Only derivatives hold these four, and second derivatives are left to PyTorch.
+    Op("diagonal_blocks", lambda node: f"diagonal_blocks({{0}}, {node.attrs[0]})"),
     Op("transpose", "torch.t({0})"),
     Op("total", "torch.sum({0}, (0, 1))", collective=True),
     Op("outer", "outer({0}, {1}, like)", collective=True),
@@ -114,7 +127,7 @@ _TABLE = [
 OPS = {op.name: op for op in _TABLE}
 
 LEAVES = ("sequence", "state", "weight")
-"""Nodes whose values the caller supplies. With `constant`, the only ones that are not in OPS."""
+"""Nodes whose values the caller supplies. Nor are `constant` and `noisy` in OPS; the first pass removes `noisy`."""
 
 
 def is_pointwise(node: Node) -> bool:
@@ -161,7 +174,7 @@ FUNCTIONS = {
     "logsigmoid": Function(("v",), lambda v: -(-v).apply("softplus")),
     "silu": Function(("v",), lambda v: v * v.apply("sigmoid")),
     "gelu": Function(("v",), lambda v: 0.5 * v * (1 + (v * math.sqrt(0.5)).apply("erf"))),
-    "elu": Function(("v",), lambda v: (v > 0).select(v, v.apply("min", 0).apply("exp") - 1)),
+    "elu": Function(("v",), lambda v: (v > 0).select(v, v.apply("min", 0).apply("expm1"))),
     "clip": Function(("v", "low", "high"), _clip),
     "hard_sigmoid": Function(("v",), lambda v: _clip(0.2 * v + 0.5, 0, 1)),
 }

@@ -22,6 +22,10 @@ def weight_key(index: int) -> str:
     return f"weight {index}"
 
 
+def noise_key(index: int) -> str:
+    return f"noise {index}"
+
+
 def saved_key(index: int) -> str:
     return f"saved {index}"
 

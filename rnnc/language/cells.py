@@ -6,22 +6,16 @@ from dataclasses import replace
 from itertools import accumulate, pairwise
 
 from rnnc.errors import suggest
-from rnnc.ir.graph import Graph, Node, Type, concat
-from rnnc.ir.network import Cell, Group, OptionValue, StateTree, Weight
+from rnnc.ir.graph import Graph, Node, Type
+from rnnc.ir.network import Cell, Group, OptionValue, StateTree
 from rnnc.ir.ops import FUNCTIONS
 from rnnc.ir.source import Span
-from rnnc.ir.step import INPUT, OUTPUT, State, Step, state_key, weight_key
+from rnnc.ir.step import INPUT, OUTPUT, State, Step, state_key
 from rnnc.language import syntax
 from rnnc.language.diagnostics import Mistakes, Report, mistake
-from rnnc.language.expressions import LITERALS, Scope, Value, as_rows, bind_arguments, spell
-from rnnc.language.reserved import check_attribute
-
-_INITIALIZERS = {
-    "glorot_uniform": ("glorot_uniform", 0.0),
-    "orthogonal": ("orthogonal", 0.0),
-    "zeros": ("constant", 0.0),
-    "ones": ("constant", 1.0),
-}
+from rnnc.language.expressions import LITERALS, Scope, Value, as_rows, spell
+from rnnc.language.noise import Noises
+from rnnc.language.weights import Weights
 
 
 def check_cell(definition: syntax.CellDefinition, given: Mapping[str, OptionValue], input_width: int) -> Cell:
@@ -39,11 +33,10 @@ class _CellScope(Scope):
         self.states: dict[str, tuple[syntax.Name, Node]] = {}
         self.next_states: dict[str, tuple[Node, Span]] = {}
         self.structure: list[StateTree] = []
-        self.weights: dict[str, Weight] = {}
-        self.weight_prefixes: set[str] = set()
+        self.weights = Weights(self, self.graph, definition.options[0][0] if definition.options else None)
+        self.noises = Noises(self, self.graph)
+        self.functions = self.weights.functions | self.noises.functions
         self.output: Node | None = None
-        self.default_name: syntax.Name | None = None
-        """The name that a `linear` in the current statement takes for its weights, until one has."""
 
     def check(self) -> Cell:
         name = self.definition.name
@@ -69,7 +62,8 @@ class _CellScope(Scope):
             self.input,
             Step(tuple(states), {OUTPUT: self.output}),
             self.structure[0] if len(self.structure) == 1 else Group(tuple(self.structure)),
-            tuple(self.weights.values()),
+            tuple(self.weights.declared.values()),
+            tuple(self.noises.declared),
         )
 
     def _last_binding(self, state: syntax.Name, width: int) -> Node:
@@ -86,7 +80,8 @@ class _CellScope(Scope):
 
     def _block(self, block: syntax.Block) -> None:
         for statement in block:
-            self.graph.origin, self.default_name = statement.span, None
+            self.graph.origin = statement.span
+            self.weights.offer_name(None)
             with self.report.collecting():
                 try:
                     self._statement(statement)
@@ -99,7 +94,7 @@ class _CellScope(Scope):
             case syntax.StateDeclaration():
                 self._state(statement)
             case syntax.Param():
-                self._param(statement)
+                self.weights.param(statement)
             case syntax.Assign():
                 self._assign(statement)
             case syntax.Output():
@@ -110,11 +105,6 @@ class _CellScope(Scope):
                 taken = (block for condition, block in statement.branches if self.flag(condition))
                 self._block(next(taken, statement.otherwise))
 
-    def _declare(self, name: syntax.Name, value: Node) -> None:
-        if name.text in self.values or name.text in LITERALS:
-            raise mistake("duplicate", f"the name `{name.text}` is taken", name.span, "choose another name")
-        self.values[name.text] = value
-
     def _state(self, statement: syntax.StateDeclaration) -> None:
         widths = [self.size(size) for _, size in statement.fields]
         for (name, _), width in zip(statement.fields, widths, strict=True):
@@ -122,7 +112,7 @@ class _CellScope(Scope):
                 help = "declare `state h: ...`, then give its next value with `h' = ...`"
                 raise mistake("state", "the name of a state has no `'`", name.span, help)
             value = self.graph.leaf("state", state_key(len(self.states)), Type((width,), per_row=True), name.text)
-            self._declare(name, value)
+            self.declare(name, value)
             self.states[name.text] = name, value
         if not statement.tuple_name:
             self.structure += widths
@@ -137,45 +127,10 @@ class _CellScope(Scope):
             raise mistake("state", "an LSTMStateTuple is `(c, h)`", statement.tuple_name.span, help)
         self.structure.append(Group(tuple(widths), statement.tuple_name.text, fields))
 
-    def _param(self, statement: syntax.Param) -> None:
-        shape = tuple(self.size(item) for item in statement.shape.items)
-        if len(shape) > 2:
-            raise mistake("type", "a param is a vector or a matrix", statement.shape.span, "give one or two sizes")
-        check_attribute(statement.name)
-        self._weight(statement.name, Weight(statement.name.text, shape, *self._initializer(statement, shape)))
-
-    def _initializer(self, statement: syntax.Param, shape: tuple[int, ...]) -> tuple[str, float]:
-        match statement.initializer:
-            case None:
-                return _INITIALIZERS["glorot_uniform"]
-            case syntax.Name(text="orthogonal") as name if len(shape) == 1:
-                raise mistake("type", "only a matrix can be orthogonal", name.span, "use `uniform(a)` or `ones`")
-            case syntax.Name(text=text) if text in _INITIALIZERS:
-                return _INITIALIZERS[text]
-            case syntax.Call(function=syntax.Name(text="uniform")) as call:
-                return "uniform", abs(self.number(bind_arguments(call, ["a"])["a"]))
-            case syntax.Name(text=text) as name if text not in self.values and text not in self.broken:
-                help = suggest(text, [*_INITIALIZERS, "uniform(a)"])
-                raise mistake("unknown-name", f"there is no initializer `{text}`", name.span, help)
-            case expression:
-                return "constant", self.number(expression)
-
-    def _weight(self, name: syntax.Name, weight: Weight) -> Node:
-        parts = weight.name.split(".")
-        prefixes = {".".join(parts[:length]) for length in range(1, len(parts))}
-        if weight.name in self.weights or weight.name in self.weight_prefixes or not prefixes.isdisjoint(self.weights):
-            help = "choose another name; `linear` takes one as `name = ...`"
-            raise mistake("duplicate", f"`{weight.name}` clashes with an earlier weight", name.span, help)
-        value = self.graph.leaf("weight", weight_key(len(self.weights)), Type(weight.shape), weight.name)
-        self._declare(replace(name, text=weight.name), value)
-        self.weights[weight.name] = weight
-        self.weight_prefixes |= prefixes
-        return value
-
     def _assign(self, statement: syntax.Assign) -> None:
         targets, expression = statement.targets, statement.value
         if len(targets) == 1:
-            self.default_name = replace(targets[0], text=targets[0].text.removesuffix("'"))
+            self.weights.offer_name(replace(targets[0], text=targets[0].text.removesuffix("'")))
         if isinstance(expression, syntax.Call) and expression.function.text == "split":
             values: list[Value] = [*self._split(expression, len(targets))]
         elif len(targets) == 1:
@@ -221,45 +176,14 @@ class _CellScope(Scope):
         if call.function.text == "split":
             help = "give it a line of its own: `a, b = split(v)`"
             raise mistake("type", "`split` gives several values", call.span, help)
-        return self._linear(call) if call.function.text == "linear" else super().call(call)
-
-    def _linear(self, call: syntax.Call) -> Node:
-        named = tuple(argument for argument in call.arguments if argument.keyword)
-        keywords = ("num_units", "bias", "name")
-        options = bind_arguments(replace(call, arguments=named), keywords, optional=keywords)
-        name = self._linear_name(call, options.get("name"))
-        operands = [self.vector(argument.value) for argument in call.arguments if not argument.keyword]
-        if not operands:
-            raise mistake("argument", "`linear` needs a vector", call.span, "write `linear(x, h)`")
-        if "num_units" in options:
-            width = self.size(options["num_units"])
-        elif self.definition.options:
-            width = self.size(self.definition.options[0][0])
-        else:
-            raise mistake("argument", "`linear` needs a width", call.span, "add `num_units = ...`")
-        joined = concat(operands)
-        result = joined @ self._weight(
-            name, Weight(f"{name.text}.kernel", (joined.type.width, width), "glorot_uniform")
-        )
-        if "bias" not in options or self.flag(options["bias"]):
-            result += self._weight(name, Weight(f"{name.text}.bias", (width,), "constant"))
-        return result
-
-    def _linear_name(self, call: syntax.Call, given: syntax.Expression | None) -> syntax.Name:
-        name = given or self.default_name
-        if not isinstance(name, syntax.Name):
-            help = "add `name = something`, which gives `something.kernel` and `something.bias`"
-            raise mistake("argument", "this `linear` needs a name for its weights", (given or call).span, help)
-        if not given:
-            self.default_name = None
-        check_attribute(name)
-        return name
+        function = self.functions.get(call.function.text)
+        return function(call) if function else super().call(call)
 
     def unknown(self, name: syntax.Name) -> Mistakes:
         if name.text.endswith("'") and name.text[:-1] in self.states:
             help = f"set `{name.text} = ...` first, or use `{name.text[:-1]}` for the previous value"
         else:
-            help = suggest(name.text, [*self.values, *LITERALS, *FUNCTIONS, "linear", "split"])
+            help = suggest(name.text, [*self.values, *LITERALS, *FUNCTIONS, *self.functions, "split"])
         return mistake("unknown-name", f"`{name.text}` is not defined", name.span, help)
 
 

@@ -80,8 +80,6 @@ class Scope:
         """Define each option as its given value, or else as its default, which may use the options before it."""
         options: dict[str, OptionValue] = {}
         for name, default in definition.options:
-            if name.text in self.values or name.text in LITERALS:
-                raise mistake("duplicate", f"the name `{name.text}` is taken", name.span, "rename the option")
             if name.text in given:
                 options[name.text] = given[name.text]
             elif default:
@@ -89,8 +87,13 @@ class Scope:
             else:
                 help = f"give it a default, or set it: `--set {name.text}=...` or `rnnc.load(path, {name.text}=...)`"
                 raise mistake("argument", f"the option `{name.text}` has no value", name.span, help)
-            self.values[name.text] = options[name.text]
+            self.declare(name, options[name.text])
         return options
+
+    def declare(self, name: syntax.Name, value: Value) -> None:
+        if name.text in self.values or name.text in LITERALS:
+            raise mistake("duplicate", f"the name `{name.text}` is taken", name.span, "choose another name")
+        self.values[name.text] = value
 
     def option(self, expression: syntax.Expression) -> OptionValue:
         value = self.evaluate(expression)
@@ -112,6 +115,12 @@ class Scope:
         if value > MAX_SIZE:
             raise mistake("limit", f"{value:,} is too large", expression.span, f"the limit is {MAX_SIZE:,}")
         return int(value)
+
+    def chance(self, expression: syntax.Expression) -> float:
+        value = self.number(expression)
+        if not 0 <= value < 1:
+            raise wrong_type(expression.span, value, "at least 0 and less than 1", "it is the chance to drop a unit")
+        return value
 
     def flag(self, expression: syntax.Expression) -> bool:
         return _flag(self.evaluate(expression), expression.span)

@@ -17,7 +17,7 @@ from rnnc.language.limits import MAX_LAYERS, MAX_PARAMETERS
 from rnnc.language.reserved import LOAD_KEYWORDS, MODEL_ATTRIBUTES, check_attribute
 
 _BLOCKS = ("stack", "repeat", "bidirectional", "reverse", "residual")
-_STATELESS = ("embedding", "dense", "softmax", "last")
+_STATELESS = ("embedding", "dense", "dropout", "softmax", "last")
 _L = TypeVar("_L", bound=ir.Layer)
 
 
@@ -51,6 +51,7 @@ class _ModelChecker:
         self.ends: dict[ir.Layer, tuple[tuple[int, bool], ...]] = {}
         """For each value, which of its columns were computed backward. `last` takes those from the first step."""
         self.summed_directions: set[ir.Layer] = set()
+        """Sums of two directions, and dropouts of those: `last` has to be taken before them."""
         self.per_step = True
         self.entries = self.parameters = 0
 
@@ -148,7 +149,7 @@ class _ModelChecker:
             if kind != "embedding":
                 wanted, help = ("vectors, not token ids", "put `embedding(vocab, size)` before it")
             raise mistake("type", f"`{kind}` takes {wanted}", span, help)
-        if not self.per_step and kind not in ("dense", "softmax"):
+        if not self.per_step and kind not in ("dense", "dropout", "softmax"):
             raise mistake("misplaced", f"`{kind}` needs a sequence, but it follows `last`", span, "move `last` down")
         if kind in _STATELESS:
             return (self._stateless(layer.call, source, place),), None
@@ -215,6 +216,12 @@ class _ModelChecker:
             return self._weighted(
                 ir.Dense((source,), width, place.path, tuple(weights), activation), call.span, backward
             )
+        if kind == "dropout":
+            p = self.scope.chance(bind_arguments(call, ["p"])["p"])
+            dropped = self._add(ir.Dropout((source,), source.width, p), self.ends[source])
+            if source in self.summed_directions:
+                self.summed_directions.add(dropped)
+            return dropped
         bind_arguments(call, [])
         if kind == "softmax":
             return self._add(ir.Softmax((source,), source.width), ((source.width, backward),))
@@ -226,7 +233,7 @@ class _ModelChecker:
     def _last(self, source: ir.Layer) -> ir.Layer:
         ends = self.ends[source]
         if source in self.summed_directions:
-            return self._add(ir.Add(tuple(map(self._last, source.sources)), source.width), ends)
+            return self._add(replace(source, sources=tuple(map(self._last, source.sources))), ends)
         return self._add(ir.Last((source,), source.width, ends), ends)
 
     def _cell(self, call: syntax.Call, input_width: int) -> Cell:

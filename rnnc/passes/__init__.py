@@ -8,6 +8,7 @@ from rnnc.passes.differentiate import differentiate
 from rnnc.passes.fuse_gates import fuse_gates
 from rnnc.passes.hoist import hoist
 from rnnc.passes.mask_steps import mask_steps
+from rnnc.passes.settle_noise import settle_noise
 
 Observer = Callable[[str, Step | Program], None]
 
@@ -19,13 +20,16 @@ class Variant:
     masked: bool = False
     resets: bool = False
     all_states: bool = False
+    noisy: bool = False
+    """Whether dropout and zoneout are random, as in training mode."""
     gradients: frozenset[str] | None = None
     """The inputs and weights that need gradients, by key. None if nothing will be differentiated."""
 
 
 def lower(step: Step, variant: Variant, observe: Observer = lambda name, ir: None) -> tuple[Program, Program | None]:
     """The forward program and, if the variant has gradients, the backward one."""
-    step = fuse_gates(step)  # first, so that one product leaves the loop and not one for each gate
+    step = settle_noise(step, variant.noisy)
+    step = fuse_gates(step)  # early, so that one product leaves the loop and not one for each gate
     observe("fuse_gates", step)
     step = mask_steps(step, variant.masked, variant.resets, variant.all_states, guard=variant.gradients is not None)
     observe("mask_steps", step)  # before differentiating, which then covers masks and resets

@@ -11,7 +11,7 @@ from collections import defaultdict
 from functools import reduce
 from itertools import groupby
 
-from rnnc.ir.graph import ROWS, Graph, Node, concat, spans, walk
+from rnnc.ir.graph import ROWS, Node, concat, spans, walk
 from rnnc.ir.step import Step
 
 
@@ -32,8 +32,7 @@ def _cut(step: Step) -> Step:
             terms.append(operand.slice(start, stop) @ matrix.slice(start, stop, ROWS))
         return reduce(operator.add, terms)
 
-    # A graph of its own, so that later passes leave the checked cell as it is.
-    return step.rewritten(rule, Graph())
+    return step.rewritten(rule)
 
 
 def _merge(step: Step) -> Step:

@@ -7,6 +7,7 @@ A product that does not depend on state goes before the loop, and one that no st
                                         y = h' @ V
 
 Pointwise work stays in the loop even where it could leave: there it costs no launch and no pass over memory.
+So do the sums of a norm, if the loop has an exchange anyway that they can share.
 """
 
 from rnnc.ir.graph import Node, dependents, rewrite, spans, walk
@@ -18,13 +19,19 @@ def hoist(step: Step) -> Program:
     nodes, recurrent = walk(step.roots), step.recurrent()
     nexts = [state.next for state in step.states]
     feeding = set(walk(nexts))
-    later = dependents(nodes, lambda node: node in recurrent and is_collective(node) and node not in feeding)
+    exchanges = any(is_collective(node) for node in feeding & recurrent)
+
+    def can_leave(node: Node) -> bool:
+        is_row_reduction = node.op in ("sum", "variance") and node.type.per_row
+        return is_collective(node) and not (is_row_reduction and exchanges)
+
+    later = dependents(nodes, lambda node: node in recurrent and can_leave(node) and node not in feeding)
 
     def in_loop(node: Node) -> bool:
         return node in recurrent and node not in later
 
     def is_read(node: Node) -> bool:
-        is_whole = node.op in ("sequence", "weight") or is_collective(node) or node.type.is_matrix
+        is_whole = node.op in ("sequence", "weight") or can_leave(node) or node.type.is_matrix
         return is_whole and node not in recurrent
 
     wide = {step.results[key] for key in step.wide & step.results.keys()}

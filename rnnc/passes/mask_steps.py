@@ -22,7 +22,7 @@ def mask_steps(step: Step, masked: bool, resets: bool, all_states: bool, guard: 
         return reset.select(0, leaf).named(leaf.name) if resets and leaf.op == "state" else leaf
 
     def rule(node: Node, args: list[Node]) -> Node | None:
-        if node.op not in ("sequence", "state"):
+        if node.op not in ("sequence", "state") or node.type.boolean:
             return None
         return live.select(start(node), 0) if masked and guard else start(node)
 

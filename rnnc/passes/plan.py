@@ -4,10 +4,12 @@ Every choice of tiles that fits is priced with a small cost model, and the cheap
 reasons behind the forms and the constants.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from rnnc.ir.graph import Node
+from rnnc.passes.linearize import linearize
 from rnnc.passes.split_gates import GateLoop, Unplannable
 
 KB = 1024
@@ -71,11 +73,19 @@ class LoopPlan:
     parts: int
     """How many programs share a tile of rows. Each owns a block of units in every width."""
     blocks: tuple[tuple[int, int], ...]
-    """(width, units that a program owns)"""
+    """(width, the size of a program's tile of units)"""
     warps: int
     exchanges: int
     """How often in a step the parts wait for each other."""
-    products: tuple[ProductPlan, ...]
+    products: tuple[ProductPlan, ...] = ()
+    by_heads: bool = False
+    """Whether each part is a head of block-diagonal products, and so needs no other part's units."""
+    scan: int = 0
+    """How many steps are taken at once by a parallel scan, if any."""
+
+    def owned(self, width: int) -> int:
+        """How many units a part owns, which is less than its block where heads are no power of two."""
+        return width // self.parts if self.by_heads else self.block(width)
 
     def block(self, width: int) -> int:
         return dict(self.blocks)[width]
@@ -123,6 +133,9 @@ _MAX_UNITS = 2048
 _MAX_WEIGHTS = 1 << 29
 """With its padding, a packed matrix then stays within 32-bit offsets."""
 _STREAM_STAGES = 3
+_THREADS_TO_FILL = 512
+"""For each processor. With fewer independent units than this, a loop without products only waits for memory."""
+_SCAN_STEPS, _SCAN_UNITS = 64, 16
 
 
 def plan_launch(loops: Sequence[GateLoop], batch: int, device: Device, arithmetic: Arithmetic) -> tuple[LoopPlan, ...]:
@@ -136,10 +149,13 @@ def _plan_loop(loop: GateLoop, batch: int, device: Device, arithmetic: Arithmeti
     for node in loop.products:
         if len(node.args) * node.args[0].type.width * node.attrs[0].gates * node.type.width > _MAX_WEIGHTS:
             raise Unplannable(f"a recurrent matrix has more than {_MAX_WEIGHTS:,} elements", node.span)
+    if batch * widest < _THREADS_TO_FILL * device.processors and linearize(loop):
+        parts = ceil_div(widest, _SCAN_UNITS)
+        return LoopPlan(1, parts, _blocks(loop, parts, 1), 4, 0, scan=_SCAN_STEPS)
     if not loop.phases:  # units are independent: one for each thread, and as many programs as that takes
         units = min(power_of_two(widest), 128)
         parts = ceil_div(widest, units)
-        return LoopPlan(128 // units, parts, _blocks(loop, parts, 1), 4, 0, ())
+        return LoopPlan(128 // units, parts, _blocks(loop, parts, 1), 4, 0)
     best = min(_candidates(loop, batch, device, arithmetic), key=lambda pair: pair[0], default=None)
     if best is None:
         raise Unplannable(f"a step does not fit the memory on the chip of {device.name}", loop.phases[0][0].span)
@@ -152,14 +168,19 @@ def _blocks(loop: GateLoop, parts: int, least: int) -> tuple[tuple[int, int], ..
 
 def _candidates(loop: GateLoop, batch: int, device: Device, arithmetic: Arithmetic) -> Iterator[tuple[float, LoopPlan]]:
     widest = loop.widths[0]
-    for parts in sorted({ceil_div(widest, 8 << shift) for shift in range(widest.bit_length())}):
+    choices = [(ceil_div(widest, 8 << shift), False) for shift in range(widest.bit_length())]
+    heads = math.gcd(*(node.attrs[0].heads if node.op == "product" else 1 for phase in loop.phases for node in phase))
+    heads = math.gcd(heads, *loop.widths)
+    choices += [(parts, True) for parts in range(2, min(heads, device.processors) + 1) if heads % parts == 0]
+    for parts, by_heads in sorted(set(choices)):
         if parts > device.processors:
             continue
-        blocks = _blocks(loop, parts, 16 if parts == 1 else 8)
+        exchanges = 0 if parts == 1 or by_heads else len(loop.phases)
+        blocks = _blocks(loop, parts, 8 if exchanges else 16)
         for rows in (1 << shift for shift in range(min(power_of_two(batch), _MAX_ROWS).bit_length())):
             if rows * blocks[0][1] > _MAX_UNITS:
                 break
-            plan = LoopPlan(rows, parts, blocks, 8, len(loop.phases) if parts > 1 else 0, ())
+            plan = LoopPlan(rows, parts, blocks, 8, exchanges, by_heads=by_heads)
             if fitted := _place_weights(loop, plan, device, arithmetic):
                 waves = ceil_div(plan.row_tiles(batch), device.processors // parts)
                 yield waves * _step_time(loop, fitted, device, arithmetic), fitted
@@ -188,7 +209,7 @@ def _placements(loop: GateLoop, plan: LoopPlan, device: Device, arithmetic: Arit
     for operand_bytes in (64 * KB, 32 * KB):
         whole = [_product(node, plan, arithmetic, operand_bytes) for node in loop.products]
         yield whole
-    for kept in (0.5, 0.25, 0.125, 0.0) if plan.parts > 1 else ():
+    for kept in (0.5, 0.25, 0.125, 0.0) if plan.exchanges else ():
         pairs, stage_bytes = zip(loop.products, whole, strict=True), min(32 * KB, device.shared_bytes // 4)
         yield [_streamed(node, product, plan, arithmetic, kept, stage_bytes) for node, product in pairs]
 
@@ -196,7 +217,7 @@ def _placements(loop: GateLoop, plan: LoopPlan, device: Device, arithmetic: Arit
 def _product(node: Node, plan: LoopPlan, arithmetic: Arithmetic, operand_bytes: int) -> ProductPlan:
     """A product with all its weights held."""
     gates, width = power_of_two(node.attrs[0].gates), node.args[0].type.width
-    if plan.parts == 1:  # operands come straight from registers, one chunk each
+    if not plan.exchanges:  # operands come straight from registers, one chunk each
         pitch = plan.block(width)
         return ProductPlan(gates, pitch, pitch * len(node.args), (pitch,) * len(node.args), 0, not arithmetic.ieee, 1)
     pitch, columns = round_up(width, 16), _columns(node, plan)
@@ -247,7 +268,7 @@ def _rates(node: Node, product: ProductPlan, plan: LoopPlan, device: Device, ari
 
 def shared_bytes(loop: GateLoop, plan: LoopPlan, device: Device, arithmetic: Arithmetic) -> int:
     """An upper estimate: the held weights, and the largest of the buffers that come and go within a step."""
-    held, passing = 0, 4 * plan.rows * max(plan.blocks[0][1], power_of_two(plan.parts))
+    held, passing = 0, 4 * max(plan.rows, 2 * plan.scan) * max(plan.blocks[0][1], power_of_two(plan.parts))
     for node, product in zip(loop.products, plan.products, strict=True):
         columns = _columns(node, plan)
         held += sum(product.held) * columns * arithmetic.bytes

@@ -7,15 +7,16 @@
 A program can then own a range of units in every gate, and needs other programs only for products and sums.
 """
 
+import math
 import operator
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
-from itertools import groupby, pairwise
+from itertools import groupby, pairwise, product
 
 from rnnc.errors import BackendError
-from rnnc.ir.graph import Graph, Node, Type, spans, walk
+from rnnc.ir.graph import Graph, Node, Type, locate, spans, walk
 from rnnc.ir.ops import is_collective
 from rnnc.ir.source import Span
 from rnnc.ir.step import Loop
@@ -23,6 +24,7 @@ from rnnc.ir.step import Loop
 MAX_GATES = 32
 """For one vector. A delay line such as `h' = [new, all but the oldest]` would need a gate for each unit."""
 GATES_PER_PRODUCT = 4
+COLLECTIVES = ("product", "sum", "variance")
 
 
 class Unplannable(BackendError):
@@ -48,13 +50,16 @@ class Block:
     row: int
     column: int
     gates: int
+    heads: int
+    """More than 1 if each operand meets each gate in a block-diagonal matrix of this many blocks."""
 
 
 @dataclass(frozen=True, eq=False)
 class GateLoop:
-    """A loop over gates and scalars. Besides pointwise ops, `spread` and `sum`, its nodes are:
+    """A loop over gates and scalars. Besides pointwise ops, `spread`, `sum` and `variance`, its nodes are:
 
     `load` and `carry` (a Port), `product` (a Block, over operands of one width) and `gate` (an index into a product).
+    A `variance` may take several gates of one width together.
     """
 
     source: Loop
@@ -81,7 +86,7 @@ class GateLoop:
         phases: dict[int, list[Node]] = defaultdict(list)
         for node in self.nodes:
             depth[node] = max((depth[arg] for arg in node.args), default=0)
-            if node.op in ("product", "sum"):
+            if node.op in COLLECTIVES:
                 depth[node] += 1
                 phases[depth[node]].append(node)
         return [phases[level] for level in sorted(phases)]
@@ -174,14 +179,30 @@ class _Splitter:
             return [gate for gate, offset, _ in spans(self.gates(node.args[0])) if start <= offset < stop]
         if node.op == "concat":
             return [gate for part in node.args for gate in self.gates(part)]
-        if node.op == "sum":
-            return [reduce(operator.add, (gate.sum() for gate in self.gates(node.args[0])))]
+        if node.op in ("sum", "variance"):
+            return [self._reduction(node)]
         if node.op == "matmul":
             return list(self._product(node))
         return [
             self._graph.node(node.op, [self.gates(a)[n if a.type.shape else 0] for a in node.args], type, node.attrs)
             for n, (_, type) in enumerate(self._ranges(node))
         ]
+
+    def _reduction(self, node: Node) -> Node:
+        runs = [list(run) for _, run in groupby(self.gates(node.args[0]), lambda gate: gate.type.width)]
+        sums = [reduce(operator.add, run).sum() for run in runs]
+        total = reduce(operator.add, sums)
+        if node.op == "sum":
+            return total
+        variances = [self._graph.node("variance", run, node.type) for run in runs]
+        if len(runs) == 1:
+            return variances[0]
+        terms, width = [], node.args[0].type.width
+        for run, own_sum, variance in zip(runs, sums, variances, strict=True):
+            count = len(run) * run[0].type.width
+            apart = own_sum * (1 / count) - total * (1 / width)
+            terms.append((variance + apart * apart) * (count / width))
+        return reduce(operator.add, terms)
 
     def _product(self, node: Node) -> Iterator[Node]:
         operand, matrix = node.args
@@ -193,12 +214,29 @@ class _Splitter:
                         "product",
                         [gate for gate, _, _ in rows],
                         type,
-                        (Block(self._reads[matrix], rows[0][1], columns[0], len(columns)),),
+                        (
+                            Block(
+                                self._reads[matrix],
+                                rows[0][1],
+                                columns[0],
+                                len(columns),
+                                _heads(matrix, rows, columns, type.width),
+                            ),
+                        ),
                     ).named(node.name)
                     for rows in operands
                 ]
                 for index in range(len(columns)):
                     yield reduce(operator.add, (self._graph.node("gate", (p,), type, (index,)) for p in products))
+
+
+def _heads(matrix: Node, operands: list[tuple[Node, int, int]], columns: Sequence[int], width: int) -> int:
+    counts = set()
+    for (_, start, stop), column in product(operands, columns):
+        home, _, _, transposed = locate(matrix, start, column, stop - start, width)
+        is_whole = home.type.shape == (stop - start, width)[:: -1 if transposed else 1]
+        counts.add(home.attrs[0] if home.op == "block_diagonal" and is_whole else 1)
+    return math.gcd(*counts)
 
 
 def _batches(items: Sequence[int], size: int) -> list[Sequence[int]]:

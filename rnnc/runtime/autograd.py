@@ -9,23 +9,24 @@ from torch import Tensor
 from rnnc.runtime.recurrence import Call, Recurrence, compiled
 
 
-def run(
-    digest: str, backend: str, precision: str, masked: bool, resets: bool, all_states: bool, inputs: list[Tensor | None]
-) -> Sequence[Tensor]:
-    """The public outputs of the scans behind `digest`, and possibly more. Recurrence gives the order."""
+def run(digest: str, backend: str, precision: str, flags: list[bool], inputs: list[Tensor | None]) -> Sequence[Tensor]:
+    """The public outputs of the scans behind `digest`, and possibly more. `flags` are those of a Call, in order."""
     wanted = [tensor is not None and tensor.requires_grad for tensor in inputs] if torch.is_grad_enabled() else []
     wanted = wanted if any(wanted) else []
     if torch.compiler.is_compiling():
-        flags = [masked, resets, all_states, *wanted]
-        outputs: Sequence[Tensor] = torch.ops.rnnc.forward(digest, backend, precision, flags, inputs)
+        outputs: Sequence[Tensor] = torch.ops.rnnc.forward(digest, backend, precision, flags + wanted, inputs)
         return outputs
-    call = Call(digest, backend, precision, masked, resets, all_states, tuple(wanted))
+    call = _call(digest, backend, precision, flags + wanted)
     if _is_transformed():
         return _traceable(call, inputs)
     if not wanted:
         return compiled(call).forward(inputs)
     outputs = _Function.apply(compiled(call), *inputs)  # type: ignore[no-untyped-call]
     return outputs
+
+
+def _call(digest: str, backend: str, precision: str, flags: Sequence[bool]) -> Call:
+    return Call(digest, backend, precision, flags[0], flags[1], flags[2], flags[3], tuple(flags[4:]))
 
 
 def _is_transformed() -> bool:
@@ -96,7 +97,7 @@ def _backward_by_autograd(
 
 
 def _recurrence(digest: str, backend: str, precision: str, flags: Sequence[bool]) -> Recurrence:
-    return compiled(Call(digest, backend, precision, flags[0], flags[1], flags[2], tuple(flags[3:])))
+    return compiled(_call(digest, backend, precision, flags))
 
 
 @torch.library.custom_op("rnnc::forward", mutates_args=())

@@ -23,7 +23,16 @@ def explain_call(flow: Dataflow, x: Tensor, context: Context) -> str:
         if not isinstance(stage, Scans):
             continue
         masked, resets = context.live is not None, context.reset is not None
-        call = Call(stage.digest, context.backend, context.precision, masked, resets, False, ())
+        call = Call(
+            stage.digest,
+            context.backend,
+            context.precision,
+            masked,
+            resets,
+            False,
+            context.training and stage.is_noisy,
+            (),
+        )
         recurrence = compiled(call._replace(wanted=(True,) * len(compiled(call).inputs)) if trains else call)
         lines.append(launch_title(stage.scans))
         for name, wired in [("forward", recurrence.forward), *([("backward", recurrence.backward)] if trains else [])]:

@@ -97,7 +97,7 @@ class Model(nn.Module):
         live = arguments.live_steps(sequence_length, mask, x, flow.time_axis)
         reset = None if reset is None else arguments.flags(reset, "reset", tuple(x.shape[:2]), x.device)
         states = self._states(initial_state, "initial_state", x, weights)
-        context = Context(weights, states, live, reset, bool(all_states), self._backend, self._precision)
+        context = Context(weights, states, live, reset, bool(all_states), self.training, self._backend, self._precision)
         outputs = flow.run(x, context)
         return outputs[0] if len(outputs) == 1 else tuple(outputs), flow.state.nest(iter(context.states))
 
@@ -112,7 +112,14 @@ class Model(nn.Module):
             reset = arguments.flags(reset, "reset", (x.shape[0],), x.device).unsqueeze(flow.time_axis)
         x = x.unsqueeze(flow.time_axis)
         context = Context(
-            weights, self._states(state, "state", x, weights), None, reset, False, self._backend, self._precision
+            weights,
+            self._states(state, "state", x, weights),
+            None,
+            reset,
+            False,
+            self.training,
+            self._backend,
+            self._precision,
         )
         (output,) = flow.run(x, context)
         return output.squeeze(flow.time_axis) if flow.per_step else output, flow.state.nest(iter(context.states))
@@ -122,7 +129,9 @@ class Model(nn.Module):
         weights = self._flow.weights.fetch(self)
         x = self._input(inputs, weights, ("B", "T") if self._flow.time_axis else ("T", "B"))
         live = arguments.live_steps(sequence_length, mask, x, self._flow.time_axis)
-        return explain_call(self._flow, x, Context(weights, [], live, reset, False, self._backend, self._precision))
+        return explain_call(
+            self._flow, x, Context(weights, [], live, reset, False, self.training, self._backend, self._precision)
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the spec, its options and the weights as a folder that `rnnc.load` reads."""

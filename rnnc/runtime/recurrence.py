@@ -15,7 +15,7 @@ from rnnc.backends.torch.support import wide_dtype
 from rnnc.ir.graph import Type, walk
 from rnnc.ir.network import Scan
 from rnnc.ir.printer import format_step
-from rnnc.ir.step import INPUT, LIVE, OUTPUT, RESET, gradient_key, history_key, state_key, weight_key
+from rnnc.ir.step import INPUT, LIVE, OUTPUT, RESET, gradient_key, history_key, noise_key, state_key, weight_key
 from rnnc.passes import Variant
 from rnnc.passes.launch import Launch, Slot, launches
 
@@ -29,8 +29,16 @@ def register(scans: Sequence[Scan], time_major: bool) -> str:
         step = scan.cell.step
         nodes = walk(step.roots)
         quotes = [span.quote() for span in dict.fromkeys(node.span for node in nodes) if span]
-        leaves = [node.attrs for node in nodes if not node.args]
-        parts += [scan.cell.name, scan.backward, len(scan.weights), format_step(step), leaves, quotes]
+        leaves = [node.attrs for node in nodes if node.attrs]
+        parts += [
+            scan.cell.name,
+            scan.backward,
+            len(scan.weights),
+            len(scan.cell.noises),
+            format_step(step),
+            leaves,
+            quotes,
+        ]
     digest = hashlib.sha256(ascii(parts).encode()).hexdigest()
     _registry.setdefault(digest, (scans, time_major))
     return digest
@@ -45,6 +53,7 @@ class Call(NamedTuple):
     masked: bool
     resets: bool
     all_states: bool
+    noisy: bool
     wanted: tuple[bool, ...]
     """For each input, whether it needs a gradient. Empty if nothing will be differentiated."""
 
@@ -57,7 +66,7 @@ def compiled(call: Call) -> Recurrence:
 class Recurrence:
     """Maps flat lists of tensors onto the launches' slots.
 
-    Inputs are, for each scan: x, live and reset if the call has them, the initial states, and the weights.
+    Inputs are, for each scan: x; live, reset and noise masks if the call has them; initial states; weights.
     Outputs are, for each scan, y and the states; after those of all scans comes what is saved for backward.
     """
 
@@ -68,7 +77,8 @@ class Recurrence:
         self.public: list[Slot] = []
         for index, scan in enumerate(scans):
             states = range(len(scan.cell.step.states))
-            keys = [INPUT, *[LIVE] * call.masked, *[RESET] * call.resets, *map(state_key, states)]
+            keys = [INPUT, *[LIVE] * call.masked, *[RESET] * call.resets]
+            keys += [*map(noise_key, range(len(scan.cell.noises) * call.noisy)), *map(state_key, states)]
             self.inputs += [(index, key) for key in (*keys, *map(weight_key, range(len(scan.weights))))]
             self.public += [
                 (index, key) for key in (OUTPUT, *map(history_key if call.all_states else state_key, states))
@@ -79,6 +89,7 @@ class Recurrence:
                 call.masked,
                 call.resets,
                 call.all_states,
+                call.noisy,
                 frozenset(key for owner, key in wanted if owner == index) if call.wanted else None,
             )
             for index in range(len(scans))

@@ -26,6 +26,7 @@ class Context:
     live: Tensor | None
     reset: Tensor | None
     all_states: bool
+    training: bool
     backend: str
     precision: str
 
@@ -40,6 +41,8 @@ class Scans:
     def __init__(self, scans: Sequence[ir.Scan], time_major: bool, weights: list[list[int]], states: list[range]):
         self.scans, self.digest, self.time_axis = scans, register(scans, time_major), int(not time_major)
         self.weights, self.states = weights, [list(positions) for positions in states]
+        self.noises = [[(n.width, n.p, n.per_sequence) for n in scan.cell.noises] for scan in scans]
+        self.is_noisy = any(self.noises)
         self.backward = [scan.backward for scan in scans]
         self.widths = [list(ir.leaves(scan.cell.state)) for scan in scans]
 
@@ -52,6 +55,8 @@ class Scans:
                 inputs.append(live.unsqueeze(2))
             if reset is not None:
                 inputs.append(self._resets(reset, live, self.backward[index]).unsqueeze(2))
+            if context.training:
+                inputs += [keep_mask(x, self.time_axis, *noise) for noise in self.noises[index]]
             for position, width in zip(self.states[index], self.widths[index], strict=True):
                 state = context.states[position]
                 if state is None and torch.compiler.is_compiling():  # an operator's list cannot hold None
@@ -62,8 +67,8 @@ class Scans:
         if torch.is_autocast_enabled(device):
             dtype = torch.get_autocast_dtype(device) if sources[0].dtype is not torch.float64 else torch.float64
             inputs = [t if t is None or t.dtype is torch.bool else t.to(dtype) for t in inputs]
-        flags = live is not None, reset is not None, context.all_states
-        results = iter(autograd.run(self.digest, context.backend, context.precision, *flags, inputs))
+        flags = [live is not None, reset is not None, context.all_states, context.training and self.is_noisy]
+        results = iter(autograd.run(self.digest, context.backend, context.precision, flags, inputs))
         outputs = []
         for positions in self.states:
             outputs.append(next(results))
@@ -92,6 +97,8 @@ def stateless(layer: ir.Layer, weights: list[int], time_axis: int) -> Stage:
             return _Dense(weights, layer.activation)
         case ir.Last():
             return _Last(layer.ends, time_axis)
+        case ir.Dropout(p=p):
+            return lambda context, sources: [functional.dropout(sources[0], p, context.training)]
         case ir.Softmax():
             return lambda context, sources: [sources[0].softmax(-1)]
         case ir.Join():
@@ -101,6 +108,14 @@ def stateless(layer: ir.Layer, weights: list[int], time_axis: int) -> Stage:
         case _:
             assert isinstance(layer, ir.ZeroPadding)
             return lambda context, sources: [zero_padding(sources[0], context.live)]
+
+
+def keep_mask(x: Tensor, time_axis: int, width: int, p: float, per_sequence: bool) -> Tensor:
+    """Bool, for each row and step of `x`: false with chance `p`. It follows torch's generator for the device."""
+    shape = [x.shape[0], x.shape[1], width]
+    if per_sequence:
+        shape[time_axis] = 1
+    return (torch.rand(shape, dtype=torch.float32, device=x.device) >= p).expand(x.shape[0], x.shape[1], width)
 
 
 def zero_padding(x: Tensor, live: Tensor | None) -> Tensor:

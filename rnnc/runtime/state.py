@@ -22,9 +22,9 @@ class LSTMStateTuple(NamedTuple):
 def _tuple_class(name: str, fields: tuple[str, ...]) -> Any:
     if name == "LSTMStateTuple":
         return LSTMStateTuple
-    made: Any = namedtuple(name, fields)  # type: ignore[misc]
-    made.__reduce__ = lambda self: (_rebuild, (name, fields, tuple(self)))  # pickle cannot import this class
-    return made
+    # Pickle cannot import this class, so it is told how to make it.
+    methods = {"__slots__": (), "__reduce__": lambda self: (_rebuild, (name, fields, tuple(self)))}
+    return type(name, (namedtuple(name, fields),), methods)
 
 
 def _rebuild(name: str, fields: tuple[str, ...], items: tuple[Any, ...]) -> Any:

@@ -10,7 +10,18 @@ from rnnc.ir.ops import OPS
 from rnnc.ir.step import Loop, Program
 from rnnc.passes.launch import Launch
 
-_SUPPORT = ("matmul", "maximum", "minimum", "outer", "softplus", "spread", "stack", "wide_dtype", "widen")
+_SUPPORT: tuple[str, ...] = (
+    "block_diagonal",
+    "diagonal_blocks",
+    "matmul",
+    "maximum",
+    "minimum",
+    "outer",
+    "softplus",
+    "spread",
+    "stack",
+)
+_SUPPORT += ("variance", "wide_dtype", "widen")
 _RESERVED = (*_SUPPORT, "torch", "run", "loops", "like", "sequence", "rows", "t", "length")
 
 

@@ -12,6 +12,20 @@ def outer(left: Tensor, right: Tensor, like: Tensor) -> Tensor:
     return left.reshape(-1, left.shape[-1]).t().to(like.dtype) @ right.reshape(-1, right.shape[-1]).to(like.dtype)
 
 
+def variance(x: Tensor) -> Tensor:
+    return (x - x.mean(-1, keepdim=True)).square().mean(-1, keepdim=True)
+
+
+def block_diagonal(matrix: Tensor, heads: int) -> Tensor:
+    blocks = torch.diag_embed(matrix.unflatten(1, (heads, -1)).transpose(1, 2), dim1=0, dim2=2)
+    return blocks.reshape(heads * matrix.shape[0], matrix.shape[1])
+
+
+def diagonal_blocks(matrix: Tensor, heads: int) -> Tensor:
+    blocks: Tensor = matrix.unflatten(1, (heads, -1)).unflatten(0, (heads, -1)).diagonal(dim1=0, dim2=2)
+    return blocks.transpose(1, 2).flatten(1).clone()
+
+
 def spread(value: Tensor | float, shape: tuple[int, ...], like: Tensor) -> Tensor:
     return value.expand(shape) if isinstance(value, Tensor) else like.new_full(shape, value)
 

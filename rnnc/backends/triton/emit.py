@@ -7,6 +7,7 @@ from functools import lru_cache
 
 from rnnc.backends.source import indent, wrapped
 from rnnc.backends.triton.emit_loop import HELPERS, RESERVED, SCALARS, LoopEmitter
+from rnnc.backends.triton.emit_scan import ScanEmitter
 from rnnc.backends.triton.layout import Layout
 from rnnc.ir.names import Names
 from rnnc.passes.launch import Launch
@@ -64,7 +65,7 @@ def _emit(launch: Launch, plans: tuple[LoopPlan, ...], arithmetic: Arithmetic, i
     signature: dict[str, str] = {}
     dispatch, start = ["program = tl.program_id(0)"], ""
     for index, (layout, reverse) in enumerate(zip(layouts, launch.reverse, strict=True)):
-        emitter = LoopEmitter(layout, launch.time_major)
+        emitter = (ScanEmitter if layout.plan.scan else LoopEmitter)(layout, launch.time_major)
         own = emitter.parameters | ({"scratch": "*u8"} if layout.plan.exchanges else {}) | {"tiles": "i32"}
         if (key := (*own, *emitter.body)) not in defined:
             defined[key] = names.fresh(f"{launch.names[index]}_loop")

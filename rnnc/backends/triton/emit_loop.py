@@ -8,12 +8,13 @@ from rnnc.backends.triton.layout import Layout
 from rnnc.ir.graph import Node, walk
 from rnnc.ir.names import Names
 from rnnc.ir.ops import OPS
-from rnnc.passes.plan import ProductPlan
-from rnnc.passes.split_gates import Port
+from rnnc.passes.plan import ProductPlan, power_of_two
+from rnnc.passes.split_gates import COLLECTIVES, Port
 
 HELPERS = {
-    "activations": ("maximum", "minimum", "relu", "sigmoid", "softplus", "tanh"),
-    "exchange": ("arrive", "region", "sum_parts", "wait"),
+    "activations": ("expm1", "maximum", "minimum", "relu", "sigmoid", "softplus", "tanh"),
+    "exchange": ("arrive", "region", "sum_parts", "variance_parts", "wait"),
+    "scan": ("scan_states",),
     "product": ("gates", "load_operand", "load_weights", "multiply", "stream", "weight_columns"),
 }
 SCALARS = ("batch", "length", "first", "last")
@@ -38,9 +39,8 @@ class LoopEmitter:
         self.layout, self.time_major = layout, time_major
         self.loop, self.plan = layout.loop, layout.plan
         self.names = Names(RESERVED)
-        operands = [arg for phase in self.loop.phases for node in phase for arg in node.args]
-        roots = [*self.loop.carries.values(), *(node for _, node in self.loop.stores), *operands]
-        self.writer = Writer(self.names, self._spelling, self.loop.nodes, roots)
+        self.nodes = walk(self._roots())
+        self.writer = Writer(self.names, self._spelling, self.nodes, self._roots())
         self.dtype = f"tl.{layout.arithmetic.dtype}"
         self.precision = repr("ieee" if layout.arithmetic.ieee else "tf32")
         self.suffix = {width: f"_{width}" if len(self.loop.widths) > 1 else "" for width in self.loop.widths}
@@ -55,6 +55,11 @@ class LoopEmitter:
         self.unstored = list(self.loop.stores)
         row_tiles = f"for tile in range(program // {self.plan.parts}, tl.cdiv(batch, {self.plan.rows}), tiles):"
         self.body = [*self._setup(), row_tiles, *indent(self._tile())]
+
+    def _roots(self) -> list[Node]:
+        """The values that need a variable."""
+        operands = [arg for phase in self.loop.phases for node in phase for arg in node.args]
+        return [*self.loop.carries.values(), *(node for _, node in self.loop.stores), *operands]
 
     def _declare_parameters(self) -> None:
         source, pointer = self.loop.source, f"*{TRITON_TYPES[self.layout.arithmetic.dtype]}"
@@ -77,12 +82,16 @@ class LoopEmitter:
     def _spelling(self, node: Node) -> str:
         if node.op != "spread":
             return OPS[node.op].triton
-        shape = (self.plan.rows if node.type.per_row else 1, self.plan.block(node.type.width) if node.type.shape else 1)
+        shape = (
+            (self.plan.scan or self.plan.rows) if node.type.per_row else 1,
+            self.plan.block(node.type.width) if node.type.shape else 1,
+        )
         return f"(tl.zeros({shape}, tl.float32) + ({{0}}))"
 
     def _in_width(self, width: int) -> str:
         """The test for units that exist, or nothing where all do."""
-        return "" if self.layout.units(width) == width else f"({self.units[width]} < {width})"
+        end = f"(part + 1) * {self.plan.owned(width)}" if self.plan.by_heads else width
+        return "" if self.layout.units(width) == width else f"({self.units[width]} < {end})"
 
     def _address(self, pointer: str, at: str | None, whole: Node, port: Port, gate: Node) -> str:
         """Of a gate in a sequence, or with no `at` in a state. The tile of offsets is the same at every step."""
@@ -100,8 +109,8 @@ class LoopEmitter:
         """What does not depend on the rows: the program's units and its weights."""
         yield f"part = program % {self.plan.parts}"
         for width, units in self.units.items():
-            yield f"{units} = part * {self.plan.block(width)} + tl.arange(0, {self.plan.block(width)})[None, :]"
-        for node in self.loop.nodes:
+            yield f"{units} = part * {self.plan.owned(width)} + tl.arange(0, {self.plan.block(width)})[None, :]"
+        for node in self.nodes:
             if node.op == "load" and not node.type.per_row:
                 pointer = self.reads[node.attrs[0].index]
                 if node.type.shape:
@@ -109,7 +118,7 @@ class LoopEmitter:
                     pointer += f"{_plus(node.attrs[0].offset)} + {self.units[node.type.width]}"
                     pointer += f", {mask[1:-1]}, 0.0" if mask else ""
                 yield f"{self.writer.bind(node)} = tl.load({pointer}).to(tl.float32)"
-        yield from self.writer.statements(node for node in self.loop.nodes if not node.type.per_row)
+        yield from self.writer.statements(node for node in self.nodes if not node.type.per_row)
         for node, product in self.layout.products.items():
             width, stem = node.type.width, node.name or "product"
             columns = self.columns[node] = self.names.fresh(f"{stem}_columns")
@@ -130,27 +139,33 @@ class LoopEmitter:
         yield f"lane = tl.arange(0, {self.plan.rows})"
         yield f"rows = tile.to(tl.int64) * {self.plan.rows} + lane[:, None]"
         yield "real = rows < batch"
-        for width, owned in self.owned.items():
-            yield f"{owned} = real & {self._in_width(width)}".removesuffix(" & ")
+        yield from self._masks()
         if self.plan.exchanges:
             yield from self._scratch()
         for carry in self.loop.carries:
-            address = self._state_address(self.initial, carry)
-            mask = f"{self._mask(carry)} & ({self.given[carry.attrs[0].index]} != 0)"
-            yield f"{self.writer.bind(carry)} = tl.load({address}, {mask}, 0.0).to(tl.float32)"
+            yield f"{self.writer.bind(carry)} = {self._initial_state(carry, self._mask(carry))}"
         yield "# A row's place in a sequence is `origin` plus `at`, which moves by `hop` at each step."
-        time = "(length - 1 - first if REVERSE else first).to(tl.int64)"
-        if self.time_major:
-            yield f"origin, at, hop = rows, {time} * batch, -batch if REVERSE else batch"
-        else:
-            yield f"origin, at, hop = rows * length, {time}, -1 if REVERSE else 1"
-        sequences = [node for node in self.loop.nodes if node.op == "load" and node.type.per_row]
+        yield self._position("first")
+        yield f"hop = {'-batch if REVERSE else batch' if self.time_major else '-1 if REVERSE else 1'}"
+        sequences = [node for node in self.nodes if node.op == "load" and node.type.per_row]
         self.ahead = {node: self.names.fresh(f"{node.name}_ahead") for node in sequences}
-        yield from self._load_ahead("at", "")
+        yield from (f"{name} = {self._load(node, 'at')}" for node, name in self.ahead.items())
         yield "for step in range(first, last):"
         yield from indent(self._step())
         for carry in self.loop.carries:
             yield f"tl.store({self._state_address(self.final, carry)}, {self.writer[carry]}, {self._mask(carry)})"
+
+    def _masks(self) -> Iterator[str]:
+        for width, owned in self.owned.items():
+            yield f"{owned} = real & {self._in_width(width)}".removesuffix(" & ")
+
+    def _position(self, step: str) -> str:
+        time = f"(length - 1 - {step} if REVERSE else {step}).to(tl.int64)"
+        return f"origin, at = rows, {time} * batch" if self.time_major else f"origin, at = rows * length, {time}"
+
+    def _initial_state(self, carry: Node, mask: str) -> str:
+        address, given = self._state_address(self.initial, carry), self.given[carry.attrs[0].index]
+        return f"tl.load({address}, {mask} & ({given} != 0), 0.0).to(tl.float32)"
 
     def _state_address(self, pointers: list[str], carry: Node) -> str:
         port = carry.attrs[0]
@@ -166,16 +181,19 @@ class LoopEmitter:
                 dtype = self.dtype if node.op == "product" else "tl.float32"
                 yield f"{name} = region(scratch, {base} + {region.offset}, {dtype})"
 
-    def _load_ahead(self, position: str, condition: str) -> Iterator[str]:
-        for node, name in self.ahead.items():
-            port = node.attrs[0]
-            address = self._address(self.reads[port.index], position, self.loop.source.reads[port.index], port, node)
-            yield f"{name} = tl.load({address}, {self._mask(node)}{condition}, 0)"
+    def _load(self, node: Node, at: str, condition: str = "") -> str:
+        port = node.attrs[0]
+        address = self._address(self.reads[port.index], at, self.loop.source.reads[port.index], port, node)
+        return f"tl.load({address}, {self._mask(node)}{condition}, 0)"
+
+    def _widening(self, node: Node) -> str:
+        return "" if node.type.boolean else ".to(tl.float32)"
 
     def _step(self) -> Iterator[str]:
         for node, name in self.ahead.items():
-            yield f"{self.writer.bind(node)} = {name}{'' if node.type.boolean else '.to(tl.float32)'}"
-        prefetch = ["more = step + 1 < last", *self._load_ahead("(at + hop)", " & more")] if self.ahead else []
+            yield f"{self.writer.bind(node)} = {name}{self._widening(node)}"
+        prefetch = ["more = step + 1 < last"] if self.ahead else []
+        prefetch += [f"{name} = {self._load(node, '(at + hop)', ' & more')}" for node, name in self.ahead.items()]
         if self.plan.exchanges:
             yield f"slot = step % 2 * {self.plan.rows}"
         else:
@@ -193,7 +211,7 @@ class LoopEmitter:
                 yield "wait(counter, arrivals, TOGETHER)"
             for node in phase:
                 yield from self.writer.quote(node.span)
-                yield from self._product(node) if node.op == "product" else self._sum(node)
+                yield from self._product(node) if node.op == "product" else self._reduction(node)
         yield ""
         yield from self._whatever_is_ready()
         assert not self.unstored
@@ -202,7 +220,7 @@ class LoopEmitter:
         yield "at += hop"
 
     def _whatever_is_ready(self) -> Iterator[str]:
-        pointwise = (node for node in self.loop.nodes if node.op not in ("product", "sum") and self._ready(node))
+        pointwise = (node for node in self.nodes if node.op not in COLLECTIVES and self._ready(node))
         yield from self.writer.statements(pointwise)
         for port, node in self.unstored:
             if node in self.writer:
@@ -213,10 +231,10 @@ class LoopEmitter:
                 yield f"tl.store({address}, {self.writer[node]}, {mask})"
         self.unstored = [(port, node) for port, node in self.unstored if node not in self.writer]
 
-    def _zero_padded(self, gate: Node) -> str:
+    def _zero_padded(self, value: str, width: int) -> str:
         """Units past the width hold anything, NaN included, and must not reach a product or a sum."""
-        mask = self._in_width(gate.type.width)
-        return f"tl.where({mask[1:-1]}, {self.writer[gate]}, 0.0)" if mask else self.writer[gate]
+        mask = self._in_width(width)
+        return f"tl.where({mask[1:-1]}, {value}, 0.0)" if mask else value
 
     def _shared_rows(self, node: Node, lanes: str) -> str:
         region = self.layout.regions[node]
@@ -226,21 +244,43 @@ class LoopEmitter:
         for node in {self.layout.regions[node]: node for node in phase}.values():
             rows = self._shared_rows(node, "lane[:, None]")
             if node.op == "sum":
-                yield f"tl.store({rows} + part, {self._own_sum(node)})"
-                continue
-            for index, gate in enumerate(node.args):
+                yield f"tl.store({rows} + part, {self._own_sum(node, self.writer[node.args[0]])})"
+            elif node.op == "variance":
+                mean = self.names.fresh("own_mean")
+                yield f"{mean} = {self._own_mean(node)}"
+                yield f"tl.store({rows} + part, {mean})"
+                yield f"tl.store({rows} + {power_of_two(self.plan.parts)} + part, {self._own_squares(node, mean)})"
+            for index, gate in enumerate(node.args if node.op == "product" else ()):
                 address = f"{rows}{_plus(index * self.layout.products[node].pitch)} + {self.units[gate.type.width]}"
                 yield f"tl.store({address}, {self.writer[gate]}, {self._mask(gate)})"
 
-    def _own_sum(self, node: Node) -> str:
-        return f"tl.sum({self._zero_padded(node.args[0])}, 1, keep_dims=True)"
+    def _own_sum(self, node: Node, value: str) -> str:
+        return f"tl.sum({self._zero_padded(value, node.args[0].type.width)}, 1, keep_dims=True)"
 
-    def _sum(self, node: Node) -> Iterator[str]:
+    def _own_mean(self, node: Node) -> str:
+        width, block = node.args[0].type.width, self.plan.block(node.args[0].type.width)
+        count = f"tl.maximum(tl.minimum({width} - part * {block}, {block}), 1)" if self._in_width(width) else block
+        return (
+            f"{self._own_sum(node, ' + '.join(self.writer[gate] for gate in node.args))} / ({len(node.args)} * {count})"
+        )
+
+    def _own_squares(self, node: Node, mean: str) -> str:
+        apart = [f"({self.writer[gate]} - {mean})" for gate in node.args]
+        return self._own_sum(node, " + ".join(f"{value} * {value}" for value in apart))
+
+    def _reduction(self, node: Node) -> Iterator[str]:
+        width, gates = node.args[0].type.width, len(node.args)
         if self.plan.exchanges:
-            value = f"sum_parts({self._shared_rows(node, 'lane[:, None]')}, {self.layout.regions[node].depth})"
+            partials = f"{self._shared_rows(node, 'lane[:, None]')}, {power_of_two(self.plan.parts)}"
+            sizes = f"BLOCK={self.plan.block(width)}, WIDTH={width}, GATES={gates}"
+            value = f"sum_parts({partials})" if node.op == "sum" else f"variance_parts({partials}, {sizes})"
+        elif node.op == "sum":
+            value = self._own_sum(node, self.writer[node.args[0]])
         else:
-            value = self._own_sum(node)
-        yield f"{self.writer.bind(node, node.name or 'total')} = {value}"
+            mean = self.names.fresh("mean")
+            yield f"{mean} = {self._own_mean(node)}"
+            value = f"{self._own_squares(node, mean)} / {gates * width}"
+        yield f"{self.writer.bind(node, node.name or node.op)} = {value}"
 
     def _product(self, node: Node) -> Iterator[str]:
         product, total = self.layout.products[node], self.writer.bind(node, f"{node.name or 'product'}_total")
@@ -249,7 +289,9 @@ class LoopEmitter:
             chunks = zip(accumulate(product.held, initial=0), product.held, strict=False)
             operands = [f"load_operand({rows}, {start}, {size}, {_form(product)})" for start, size in chunks]
         else:
-            operands = [f"{self._zero_padded(gate)}.to({self.dtype})" for gate in node.args]
+            operands = [
+                f"{self._zero_padded(self.writer[gate], gate.type.width)}.to({self.dtype})" for gate in node.args
+            ]
             operands = [f"tl.trans({operand})" if product.flip else operand for operand in operands]
         shape = [self.plan.rows, product.gates * self.plan.block(node.type.width)]
         shape = shape[::-1] if product.flip else [product.split, *shape] if product.split > 1 else shape
@@ -259,7 +301,7 @@ class LoopEmitter:
         if (held := sum(product.held)) < product.depth:
             span = f"{held}, {product.depth}, {product.stream}, {_form(product)}, PRECISION={self.precision}"
             yield f"{total} = stream({self._shared_rows(node, 'lane')}, {self.columns[node]}, {total}, {span})"
-        used = {gate.attrs[0]: gate for gate in self.loop.nodes if gate.op == "gate" and gate.args[0] is node}
+        used = {gate.attrs[0]: gate for gate in self.nodes if gate.op == "gate" and gate.args[0] is node}
         targets = [self.writer.bind(used[n]) if n in used else self.names.fresh("unused") for n in range(product.gates)]
         yield f"{tuple_of(targets)} = gates({total}, {product.gates}, {_form(product)})"
 

@@ -46,7 +46,8 @@ class Layout:
         shared: dict[tuple[object, ...], Region] = {}
         regions, end = {}, _LINE
         for node in (node for phase in self.loop.phases for node in phase if self.plan.exchanges):
-            depth = self.products[node].depth if node.op == "product" else power_of_two(self.plan.parts)
+            partials = power_of_two(self.plan.parts) * (2 if node.op == "variance" else 1)
+            depth = self.products[node].depth if node.op == "product" else partials
             if (key := (node.op, node.args, depth)) not in shared:
                 shared[key] = Region(end, depth)
                 end += self._bytes(node, depth)
@@ -65,11 +66,13 @@ class Layout:
 
     def describe(self) -> list[str]:
         plan, widest = self.plan, self.loop.widths[0]
-        owns = f"{plan.rows} row{'s' * (plan.rows > 1)} by {min(widest, plan.block(widest))} of {widest} units"
+        owns = f"{plan.rows} row{'s' * (plan.rows > 1)} by {min(widest, plan.owned(widest))} of {widest} units"
         if plan.exchanges:
             lines = [f"a program owns {owns}; {plan.parts} programs exchange {_times(plan.exchanges)} a step"]
         else:
-            lines = [f"a program owns {owns}; no exchange"]
+            lines = [f"a program owns {owns}{', which are whole heads' * plan.by_heads}; no exchange"]
+        if plan.scan:
+            lines.append(f"the update is linear in the state: a parallel scan takes {plan.scan} steps at once")
         for node, product in self.products.items():
             held = sum(product.held)
             place = "on chip" if held == product.depth else f"{held / product.depth:.0%} on chip, the rest streamed"

@@ -43,11 +43,13 @@ def pack(matrix: Tensor, node: Node, layout: Layout) -> Tensor:
     if matrix.shape != (operands * depth, block.gates * width):
         matrix = matrix[block.row : block.row + operands * depth, block.column : block.column + block.gates * width]
     shape = (product.gates, layout.units(width), product.depth)
-    if shape == (block.gates, width, operands * depth):
+    if shape == (block.gates, width, operands * depth) and not layout.plan.by_heads:
         return matrix.t().contiguous()
+    heads = layout.plan.parts if layout.plan.by_heads else 1
+    blocks = matrix.unflatten(1, (block.gates, heads, -1)).unflatten(0, (operands, heads, -1)).diagonal(dim1=1, dim2=4)
     packed = matrix.new_zeros(shape)
-    room = packed[: block.gates, :width, : operands * product.pitch].unflatten(2, (operands, product.pitch))
-    room[..., :depth] = matrix.t().unflatten(1, (operands, depth)).unflatten(0, (block.gates, width))
+    room = packed.unflatten(1, (heads, -1))[: block.gates, :, : width // heads, : operands * product.pitch]
+    room.unflatten(3, (operands, product.pitch))[..., : depth // heads] = blocks.permute(2, 4, 3, 0, 1)
     return packed
 
 
