@@ -54,7 +54,10 @@ class Backend:
 TRITON = Backend("triton", "cuda" if HAS_GPU else "cpu")
 
 
-@pytest.fixture(params=[Backend("torch", "cpu"), pytest.param(TRITON, marks=pytest.mark.gpu)], ids=lambda b: b.name)
+@pytest.fixture(
+    params=[Backend("torch", "cpu"), Backend("cpu", "cpu"), pytest.param(TRITON, marks=pytest.mark.gpu)],
+    ids=lambda b: b.name,
+)
 def backend(request):
     """Each backend in turn. Triton's kernels run on the GPU if there is one, and else in the interpreter."""
     return request.param

@@ -14,5 +14,5 @@ class Runner(Protocol):
         which means zeros.
         """
 
-    def describe(self) -> list[str]:
+    def describe(self, like: Tensor) -> list[str]:
         """How the launch runs, for `explain`."""

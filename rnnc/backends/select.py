@@ -13,7 +13,7 @@ from rnnc.passes.launch import Launch
 from rnnc.passes.plan import Arithmetic
 from rnnc.passes.split_gates import Unplannable
 
-BACKENDS = ("auto", "triton", "torch")
+BACKENDS = ("auto", "triton", "cpu", "torch")
 PRECISIONS = ("auto", "ieee")
 
 
@@ -50,18 +50,27 @@ def _triton_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     return None
 
 
+def _cpu_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+    if device.type != "cpu":
+        return f"the model is on {device}"
+    if dtype is not torch.float32:
+        return f"the native CPU code computes in float32, not in {dtype_name(dtype)}"
+    from rnnc.backends.cpu import machine
+
+    return None if machine.host() else "the native CPU code needs AVX2 or NEON"
+
+
 @cache
 def choose(requested: str, device: torch.device, dtype: torch.dtype) -> tuple[str, str]:
     """The backend and the reason for it."""
-    if requested == "torch":
-        return "torch", "it was asked for"
-    if requested == "auto" and device.type != "cuda":
-        return "torch", f"the model is on {device}"
-    obstacle = _triton_obstacle(device, dtype)
+    backend = requested if requested != "auto" else "triton" if device.type == "cuda" else "cpu"
+    obstacle = (
+        None if backend == "torch" else (_triton_obstacle if backend == "triton" else _cpu_obstacle)(device, dtype)
+    )
     if obstacle is None:
-        return "triton", "it was asked for" if requested == "triton" else f"the model is on {device}"
-    if requested == "triton":
-        raise BackendError(f"backend='triton' cannot run: {obstacle}")
+        return backend, f"the model is {dtype_name(dtype)} on {device}" if requested == "auto" else "it was asked for"
+    if requested != "auto":
+        raise BackendError(f"backend={requested!r} cannot run: {obstacle}")
     return "torch", obstacle
 
 
@@ -83,7 +92,7 @@ class Runners:
         backend, reason = choose(requested, device, dtype)
         if not shape[0] * shape[1]:
             backend, reason = "torch", "the input is empty"
-        batch = 0 if backend == "torch" else shape[1 - self.launch.time_axis]
+        batch = shape[1 - self.launch.time_axis] if backend == "triton" else 0
         key = (backend, reason, batch, device, dtype, uses_tf32(precision, device, dtype))
         if key not in self._built:
             self._built[key] = self._build(*key)
@@ -95,6 +104,10 @@ class Runners:
         is_cuda_float32 = device.type == "cuda" and dtype is torch.float32
         cuda_precision = ("tf32" if tf32 else "ieee") if is_cuda_float32 else None
         try:
+            if backend == "cpu":
+                from rnnc.backends.cpu.run import CpuRunner
+
+                return CpuRunner(self.launch), f"cpu, because {reason}"
             if backend == "triton":
                 from rnnc.backends.triton.run import TritonRunner
 

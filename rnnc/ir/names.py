@@ -7,6 +7,11 @@ from collections import Counter
 from collections.abc import Iterable
 
 
+def identifier(hint: str) -> str:
+    stem = re.sub(r"[^A-Za-z0-9]+", "_", hint.replace("'", "_next")).strip("_")[:40]
+    return stem if stem[:1].isalpha() else f"v{stem}"
+
+
 class Names:
     """Hands out distinct ASCII identifiers that resemble the spec's names but can never mean anything else."""
 
@@ -15,8 +20,7 @@ class Names:
         self._uses: Counter[str] = Counter()
 
     def fresh(self, hint: str) -> str:
-        stem = re.sub(r"[^A-Za-z0-9]+", "_", hint.replace("'", "_next")).strip("_")[:40]
-        name = stem = stem if stem[:1].isalpha() else f"v{stem}"
+        name = stem = identifier(hint)
         while name in self._taken:
             self._uses[stem] += 1
             name = f"{stem}_{self._uses[stem]}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from rnnc.ir.graph import Graph, Node, Rule, dependents, rewrite, walk
 
@@ -111,8 +112,9 @@ class Program:
     results: dict[str, Node]
     wide: frozenset[str]
 
-    @property
+    @cached_property
     def inputs(self) -> dict[str, Node]:
         """The leaves that the caller has to supply, by key."""
         leaves = [node for node in (*self.before, *self.after) if node.op in ("sequence", "weight")]
+        leaves.sort(key=lambda leaf: leaf.serial)
         return {leaf.attrs[0]: leaf for leaf in (*leaves, *(state.value for state in self.loop.states))}

@@ -42,7 +42,8 @@ def hoist(step: Step) -> Program:
     inside = walk([*nexts, *written], is_read)
     reads = [node for node in inside if is_read(node)]
     body = [node for node in inside if not is_read(node) and node.op != "state"]
-    before = walk(read.named("weights" if read.type.is_matrix else "") for read in reads)
+    for read in reads:
+        read.named("weights" if read.type.is_matrix else "")
 
     new = rewrite(
         step.results.values(),
@@ -51,12 +52,17 @@ def hoist(step: Step) -> Program:
         in_loop,
     )
     results = {key: new[node] for key, node in step.results.items()}
-    ready = {*before, *written}
-    after = [node for node in walk(results.values(), ready.__contains__) if node not in ready]
     writes = tuple(Write(node, node in wide) for node in written)
     wide_reads = frozenset(node for node in reads if node.op == "sequence" and node.attrs[0] in step.wide)
-    loop = Loop(tuple(reads), step.states, tuple(body), writes, wide_reads)
-    return Program(tuple(before), loop, tuple(after), results, step.wide)
+    return around(Loop(tuple(reads), step.states, tuple(body), writes, wide_reads), results, step.wide)
+
+
+def around(loop: Loop, results: dict[str, Node], wide: frozenset[str]) -> Program:
+    """The loop, with all that has to be computed before and after it."""
+    before = walk(loop.reads)
+    ready = {*before, *(write.value for write in loop.writes)}
+    after = [node for node in walk(results.values(), ready.__contains__) if node not in ready]
+    return Program(tuple(before), loop, tuple(after), results, wide)
 
 
 def _views(values: list[Node]) -> dict[Node, Node]:

@@ -82,11 +82,15 @@ class GateLoop:
     @cached_property
     def phases(self) -> list[list[Node]]:
         """The products and sums, grouped so that all in a group can share one exchange."""
+        return self.phases_without(set())
+
+    def phases_without(self, ready: set[Node]) -> list[list[Node]]:
+        """The same, given that the products in `ready` are made before the step."""
         depth: dict[Node, int] = {}
         phases: dict[int, list[Node]] = defaultdict(list)
         for node in self.nodes:
             depth[node] = max((depth[arg] for arg in node.args), default=0)
-            if node.op in COLLECTIVES:
+            if node.op in COLLECTIVES and node not in ready:
                 depth[node] += 1
                 phases[depth[node]].append(node)
         return [phases[level] for level in sorted(phases)]

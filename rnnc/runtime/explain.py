@@ -37,5 +37,5 @@ def explain_call(flow: Dataflow, x: Tensor, context: Context) -> str:
         lines.append(launch_title(stage.scans))
         for name, wired in [("forward", recurrence.forward), *([("backward", recurrence.backward)] if trains else [])]:
             runner, reason = wired.runners.get(context.backend, context.precision, like)
-            lines += indent([f"{name}: {reason}", *indent(runner.describe())])
+            lines += indent([f"{name}: {reason}", *indent(runner.describe(like))])
     return "\n".join(lines)

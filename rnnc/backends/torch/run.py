@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rnnc.backends.source import load
-from rnnc.backends.torch.emit import function_source, host_source, loops_source
+from rnnc.backends.torch.emit import SUPPORT, function_source, host_source, loops_source
 from rnnc.ir.graph import Graph, Type
 from rnnc.ir.ops import FUNCTIONS
 from rnnc.passes.launch import Launch
@@ -19,8 +19,14 @@ _precision_lock = threading.RLock()
 class HostRunner:
     """Runs what comes before and after the loops with PyTorch, and leaves the loops to `loops`."""
 
-    def __init__(self, launch: Launch, loops: Callable[..., Sequence[Tensor]], cuda_precision: str | None) -> None:
-        self._run: Callable[..., Sequence[Tensor]] = partial(load(host_source(launch))["run"], loops)
+    def __init__(
+        self,
+        launch: Launch,
+        loops: Callable[..., Sequence[Tensor]],
+        cuda_precision: str | None,
+        products: str = SUPPORT,
+    ) -> None:
+        self._run: Callable[..., Sequence[Tensor]] = partial(load(host_source(launch, products))["run"], loops)
         self._precision = cuda_precision
 
     def __call__(self, like: Tensor, *inputs: Tensor | None) -> Sequence[Tensor]:
@@ -40,7 +46,7 @@ class TorchRunner(HostRunner):
     def __init__(self, launch: Launch, cuda_precision: str | None = None) -> None:
         super().__init__(launch, load(loops_source(launch))["loops"], cuda_precision)
 
-    def describe(self) -> list[str]:
+    def describe(self, like: Tensor) -> list[str]:
         return ["a Python loop of PyTorch ops, with the input products hoisted"]
 
 

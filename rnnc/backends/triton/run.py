@@ -143,7 +143,7 @@ class TritonRunner(HostRunner):
         # The interpreter computes with NumPy, which would warn about the unused lanes of a tile.
         self._quiet = partial(np.errstate, all="ignore") if interpreted() else nullcontext
 
-    def describe(self) -> list[str]:
+    def describe(self, like: Tensor) -> list[str]:
         planned = self._planned
         lines = planned.kernel.describe(planned.batch, planned.device)
         if not planned.persistent:

@@ -1,0 +1,82 @@
+"""The processor to generate code for, and turning LLVM IR into functions that run on it."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+
+_OPENMP = ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads")
+_lock = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Machine:
+    name: str
+    triple: str
+    cpu: str
+    features: str
+    lanes: int
+    """Floats in a vector."""
+    registers: int
+
+    def tile_rows(self, vectors: int) -> int:
+        """The most rows whose accumulators fit in registers, beside the operands."""
+        return max(1, min(8, (self.registers - 1) // (vectors + 1)))
+
+    def target(self) -> Any:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+        return llvm.Target.from_triple(self.triple).create_target_machine(
+            cpu=self.cpu, features=self.features, jit=True
+        )
+
+
+def machine_for(triple: str, cpu: str, features: str) -> Machine | None:
+    """None if the processor has no vector FMA."""
+    enabled = set(features.split(","))
+    if triple.startswith(("aarch64", "arm64")):
+        return Machine("NEON", triple, cpu, features, 4, 32)
+    if {"+avx512f", "+avx512vl", "+avx512bw"} <= enabled:
+        return Machine("AVX-512", triple, cpu, features, 16, 32)
+    return Machine("AVX2", triple, cpu, features, 8, 16) if {"+avx2", "+fma"} <= enabled else None
+
+
+@cache
+def host() -> Machine | None:
+    return machine_for(llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
+
+
+@cache
+def has_thread_pool() -> bool:
+    """Whether torch's OpenMP runtime can be called. A second pool would fight torch's for the cores."""
+    import torch
+
+    try:
+        library = ctypes.CDLL(torch._C.__file__)
+        addresses = [ctypes.cast(library[name], ctypes.c_void_p).value for name in _OPENMP]
+    except (OSError, AttributeError):
+        return False
+    for name, address in zip(_OPENMP, addresses, strict=True):
+        llvm.add_symbol(name, address)
+    return True
+
+
+Native = Callable[[bytes], int]
+"""Takes its arguments as packed 64-bit integers. Returns 0, or 1 if it could not get its scratch memory."""
+
+
+@cache
+def compile_module(text: str, machine: Machine) -> Callable[[str], Native]:
+    """The module's functions by name. The IR is written in its final shape, so no optimisation pass is run."""
+    with _lock:
+        module = llvm.parse_assembly(text)
+        module.verify()
+        engine = llvm.create_mcjit_compiler(module, machine.target())
+        engine.finalize_object()
+    return lambda name: ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(engine.get_function_address(name))

@@ -1,0 +1,135 @@
+"""The large products around a loop. torch.mm reaches less than half of the FMA peak on some processors."""
+
+import struct
+from functools import cache
+
+import torch
+from llvmlite import ir
+from torch import Tensor
+
+from rnnc.backends.cpu import machine as machines
+from rnnc.backends.cpu.builder import INDEX, POINTER, Arguments, Code, Value, allocation, ceil_div, run_team
+from rnnc.backends.cpu.machine import Machine, Native, compile_module, has_thread_pool
+from rnnc.backends.cpu.tiles import accumulate, each_tile, pack_strip, zero_tile
+from rnnc.backends.torch import support
+
+_WORDS = (
+    "rows",
+    "depth",
+    "columns",
+    "left",
+    "row_stride",
+    "k_stride",
+    "right",
+    "stride",
+    "transposed",
+    "out",
+    "threads",
+)
+_VECTORS = 4
+_DEPTH, _COLUMNS, _ROWS = 128, 512, 96
+"""Block sizes: a panel of the right matrix stays in L1, and a block of it in L2."""
+_WORK_PER_THREAD = 1 << 20
+
+
+def module_text(machine: Machine, pool: bool) -> str:
+    module = ir.Module("matmul")
+    worker = Code(module, machine, "matmul.worker", [POINTER, INDEX, INDEX, POINTER])
+    _emit_worker(worker)
+    code = Code(module, machine, "matmul", [POINTER], INDEX)
+    threads = Arguments(code, _WORDS).number("threads")
+    with allocation(code, threads * (_DEPTH * _COLUMNS)) as scratch:
+        run_team(code, worker, threads, pool, scratch)
+    code.finish(0)
+    return str(module)
+
+
+def _emit_worker(code: Code) -> None:
+    words, (_, thread, threads, scratch) = Arguments(code, _WORDS), code.parameters
+    rows, depth, columns, row_stride, k_stride, stride = map(
+        words.number, (*_WORDS[:3], "row_stride", "k_stride", "stride")
+    )
+    left, right, out = map(words.pointer, ("left", "right", "out"))
+    panel, packed = _VECTORS * code.lanes, scratch.at(thread * (_DEPTH * _COLUMNS))
+    # Threads share out the longer side, so that each sum is made by one thread, in one order.
+    by_rows, panels = rows > columns, ceil_div(columns, panel)
+    first_row, last_row = (by_rows.select(rows * n // threads, whole) for n, whole in ((thread, 0), (thread + 1, rows)))
+    first_column = by_rows.select(0, panels * thread // threads * panel)
+    last_column = by_rows.select(columns, (panels * (thread + 1) // threads * panel).at_most(columns))
+
+    def block(start: Value, k: Value) -> None:
+        stop, size = (start + _COLUMNS).at_most(last_column), (depth - k).at_most(_DEPTH)
+
+        def pack(column: Value) -> None:
+            for offset in range(0, panel, code.lanes):
+                target, n = packed.at((column - start) * _DEPTH + offset), column + offset
+                with code.builder.if_else((words.number("transposed") > 0).ir) as (transposed, plain):
+                    with transposed:
+                        pack_strip(code, True, target, panel, right.at(n * stride + k), stride, size, columns - n)
+                    with plain:
+                        pack_strip(code, False, target, panel, right.at(k * stride + n), stride, size, columns - n)
+
+        def multiply(top: Value, column: Value) -> None:
+            weights = [packed.at((column - start) * _DEPTH + v * code.lanes) for v in range(_VECTORS)]
+
+            def tile(first: Value, height: int) -> None:
+                operands = [left.at((top + first + r) * row_stride + k * k_stride) for r in range(height)]
+                zeros = zero_tile(code, height, _VECTORS)
+                sums = accumulate(code, zeros, operands, weights, size, k_stride, [panel] * _VECTORS)
+                for v in range(_VECTORS):
+                    n = column + v * code.lanes
+                    mask, earlier = code.first_lanes(columns - n), code.first_lanes((k > 0).select(columns - n, 0))
+                    for r in range(height):
+                        target = out.at((top + first + r) * columns + n)
+                        code.store(sums[r][v] + code.load(target, earlier), target, mask)
+
+            each_tile(code, (last_row - top).at_most(_ROWS), code.machine.tile_rows(_VECTORS), tile)
+
+        code.each("pack", start, stop, panel, pack)
+        code.each(
+            "top",
+            first_row,
+            last_row,
+            _ROWS,
+            lambda top: code.each("column", start, stop, panel, lambda n: multiply(top, n)),
+        )
+
+    code.each(
+        "start", first_column, last_column, _COLUMNS, lambda n: code.each("k", 0, depth, _DEPTH, lambda k: block(n, k))
+    )
+    code.finish()
+
+
+@cache
+def _native(machine: Machine) -> Native:
+    return compile_module(module_text(machine, has_thread_pool()), machine)("matmul")
+
+
+def _multiply(left: Tensor, right: Tensor, shape: tuple[int, ...]) -> Tensor:
+    (rows, depth), columns = left.shape, right.shape[1]
+    right = right if 1 in right.stride() else right.contiguous()
+    transposed, out = right.stride(1) != 1, left.new_empty(shape)
+    threads = max(1, min(torch.get_num_threads(), rows * depth * columns // _WORK_PER_THREAD))
+    operands = (left.data_ptr(), *left.stride(), right.data_ptr(), right.stride(int(transposed)), transposed)
+    if _native(machines.host())(struct.pack("11q", rows, depth, columns, *operands, out.data_ptr(), threads)):
+        raise MemoryError("rnnc could not allocate scratch memory")
+    return out
+
+
+def _is_worth_it(rows: int, depth: int, columns: int) -> bool:
+    """A thin product would be mostly padding, and a small one mostly packing."""
+    return rows >= 8 and columns >= 16 and rows * depth * columns >= _WORK_PER_THREAD
+
+
+def matmul(vectors: Tensor, matrix: Tensor) -> Tensor:
+    depth, columns = matrix.shape
+    if not _is_worth_it(vectors.numel() // depth, depth, columns):
+        return support.matmul(vectors, matrix)
+    return _multiply(vectors.reshape(-1, depth), matrix, (*vectors.shape[:-1], columns))
+
+
+def outer(left: Tensor, right: Tensor, like: Tensor) -> Tensor:
+    rows, columns = left.shape[-1], right.shape[-1]
+    if not _is_worth_it(rows, left.numel() // rows, columns):
+        return support.outer(left, right, like)
+    return _multiply(left.reshape(-1, rows).t(), right.reshape(-1, columns), (rows, columns))
