@@ -47,6 +47,11 @@ class Backend:
         spec = spec if "model " in spec else f"model Test {{ {spec} }}"
         return rnnc.compile(spec, backend=self.name, precision="ieee", **options).to(self.device)
 
+    def needs(self, dtype):
+        if self.name == "cpu" and dtype is not torch.float32:
+            pytest.skip("the native CPU backend is for float32")
+        return dtype
+
     def randn(self, *shape, **keywords):
         return torch.randn(*shape, device=self.device, **keywords)
 

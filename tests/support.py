@@ -45,7 +45,8 @@ def to_exact(tree):
 
 
 def random_state(model, batch):
-    return rnnc.map_state(lambda zeros: torch.randn_like(zeros).mul(0.5).requires_grad_(), model.zero_state(batch))
+    """Positive, since some cells divide by a state."""
+    return rnnc.map_state(lambda zeros: torch.rand_like(zeros).requires_grad_(), model.zero_state(batch))
 
 
 def gradients(results, sources, **keywords):
@@ -54,6 +55,23 @@ def gradients(results, sources, **keywords):
     loss = sum((y * torch.randn(y.shape, generator=generator).bfloat16().to(y)).sum() for y in leaves(results))
     sources = [source for source in leaves(sources) if source is not None and source.requires_grad]
     return torch.autograd.grad(loss, sources, allow_unused=True, materialize_grads=True, **keywords)
+
+
+def assert_matches_float64(model, batch, length, tolerance, masked=True):
+    """Values and gradients on random data. Returns the explanation of that call."""
+    like = next(model.parameters())
+    x = torch.randn(batch, length, model._flow.input_width).to(like).requires_grad_()
+    lengths = torch.randint(length + 1, (batch,)).index_fill(0, torch.tensor(0), length) if masked else None
+    state, exact = random_state(model, batch), exact_copy(model)
+    exact_x, exact_state = to_exact(x), to_exact(state)
+    got, want = model(x, lengths, state), exact(exact_x, lengths, exact_state)
+    assert_near(got, want, tolerance)
+    assert_near(
+        gradients(got, [x, state, *model.parameters()]),
+        gradients(want, [exact_x, exact_state, *exact.parameters()]),
+        3 * tolerance,
+    )
+    return model.explain(x, lengths)
 
 
 def run_python(*arguments, env=(), **keywords):

@@ -6,8 +6,6 @@ from support import assert_near, exact_copy, gradients, leaves, random_state, to
 from torch import sigmoid, tanh
 from torch.nn import functional
 
-import rnnc
-
 
 def dense(v, layer):
     return v @ layer.kernel + getattr(layer, "bias", 0)
@@ -119,7 +117,7 @@ def test_cell_matches_its_paper(call, backend, tight_device, persistent):
     model, x = backend.compile(f"{RSSM} model M {{ input 6  rnn: {call} }}"), backend.randn(2, 4, 6, requires_grad=True)
     for parameter in model.parameters():
         parameter.data.add_(torch.randn_like(parameter), alpha=0.3 if parameter.dim() == 1 else 0)
-    state = rnnc.map_state(lambda leaf: leaf.detach().abs().requires_grad_(), random_state(model, 2))
+    state = random_state(model, 2)
     exact, exact_x, exact_state = exact_copy(model), to_exact(x), to_exact(state)
     outputs, carried = [], leaves(exact_state)
     for x_t in exact_x.unbind(1):

@@ -2,28 +2,12 @@
 
 import pytest
 import torch
-from support import assert_near, exact_copy, gradients, random_state, to_exact
+from support import assert_matches_float64, assert_near
 
 pytestmark = pytest.mark.gpu
 triton = pytest.importorskip("triton")
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 KB = 1024
-
-
-def check(model, batch, length, tolerance, masked=True):
-    like = next(model.parameters())
-    x = torch.randn(batch, length, model._flow.input_width).to(like).requires_grad_()
-    lengths = torch.randint(length + 1, (batch,)).index_fill(0, torch.tensor(0), length) if masked else None
-    state, exact = random_state(model, batch), exact_copy(model)
-    exact_x, exact_state = to_exact(x), to_exact(state)
-    got, want = model(x, lengths, state), exact(exact_x, lengths, exact_state)
-    assert_near(got, want, tolerance)
-    assert_near(
-        gradients(got, [x, state, *model.parameters()]),
-        gradients(want, [exact_x, exact_state, *exact.parameters()]),
-        3 * tolerance,
-    )
-    return model.explain(x, lengths)
 
 
 @pytest.mark.parametrize(
@@ -42,7 +26,7 @@ def test_programs_that_wait_for_each_other(body, batch, shared_kb, expected, tri
     tight_device(shared_kb * KB)
     model = triton_backend.compile(f"input 3 {body}")
     model.precision = "auto"
-    explanation = check(model, batch, 4, 2e-3 if torch.cuda.is_available() else 1e-5)
+    explanation = assert_matches_float64(model, batch, 4, 2e-3 if torch.cuda.is_available() else 1e-5)
     assert expected in explanation and "step by step" not in explanation
     assert persistent is None or len(persistent) == 2  # forward and backward
 
@@ -51,7 +35,7 @@ def test_programs_that_wait_for_each_other(body, batch, shared_kb, expected, tri
 @pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 1e-5), (torch.bfloat16, 2e-2), (torch.float16, 3e-3)])
 def test_any_width(width, dtype, tolerance, triton_backend):
     cell = "basic_lstm" if width < 2048 or torch.cuda.is_available() else "basic_rnn"
-    check(triton_backend.compile(f"input 2 {cell}({width})").to(dtype), 3, 2, tolerance)
+    assert_matches_float64(triton_backend.compile(f"input 2 {cell}({width})").to(dtype), 3, 2, tolerance)
 
 
 def test_a_refused_cooperative_launch_runs_step_by_step(triton_backend, tight_device, monkeypatch):
@@ -68,7 +52,7 @@ def test_a_refused_cooperative_launch_runs_step_by_step(triton_backend, tight_de
     tight_device(64 * KB)
     monkeypatch.setattr(run, "can_wait", lambda programs, device: True)
     monkeypatch.setattr(run._Planned, "_launch", refuse)
-    check(triton_backend.compile("input 3 gru(100)"), 2, 3, 1e-5)
+    assert_matches_float64(triton_backend.compile("input 3 gru(100)"), 2, 3, 1e-5)
     assert attempts == 2 * [True, *[False] * 9]  # forward and backward: 3 steps of 2 exchanges
 
 
@@ -85,7 +69,7 @@ def test_too_little_shared_memory_leads_to_another_plan(triton_backend, tight_de
 
     tight_device(80 * KB)
     monkeypatch.setattr(run._Planned, "_launch", refuse)
-    check(triton_backend.compile("input 3 basic_lstm(64)"), 2, 2, 1e-5)
+    assert_matches_float64(triton_backend.compile("input 3 basic_lstm(64)"), 2, 2, 1e-5)
     assert exchanges[:2] == [0, 1]
 
 
@@ -98,7 +82,7 @@ def test_too_little_shared_memory_leads_to_another_plan(triton_backend, tight_de
 def test_real_sizes(batch, width, cell, dtype, tolerance, triton_backend):
     model = triton_backend.compile(f"input 24 {cell.replace('W', str(width))}").to(dtype)
     model.backend = model.precision = "auto"
-    assert "triton, because" in check(model, batch, 6, tolerance, masked=batch % 16 > 0)
+    assert "triton, because" in assert_matches_float64(model, batch, 6, tolerance, masked=batch % 16 > 0)
 
 
 @needs_cuda

@@ -119,13 +119,14 @@ def test_numpy_inputs():
 
 @pytest.mark.parametrize("dtype, tolerance", [(torch.bfloat16, 2e-2), (torch.float16, 2e-3)])
 def test_sixteen_bit_types(dtype, tolerance, backend):
-    model, x = backend.compile(STACK).to(dtype), backend.randn(3, 6, 3).to(dtype)
+    model, x = backend.compile(STACK).to(backend.needs(dtype)), backend.randn(3, 6, 3).to(dtype)
     got = model(x)
     assert {leaf.dtype for leaf in leaves(got)} == {dtype}
     assert_near(got, exact_copy(model)(x.cpu().double()), tolerance)
 
 
 def test_state_stays_float32_between_steps(backend):
+    backend.needs(torch.bfloat16)
     model = backend.compile("cell c { state h: 1 \n h' = h + x \n output h' } model M { input 1 c }").bfloat16()
     x = torch.tensor([256.0] + [0.25] * 16, device=backend.device).bfloat16().view(1, -1, 1)
     assert float(model(x)[1]) == 260  # in bfloat16, 256 + 0.25 is 256

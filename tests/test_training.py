@@ -131,14 +131,14 @@ def test_training_takes_no_more_memory_than_nn_lstm(backend):
 
 def test_saturated_gates_keep_their_gradient_in_bfloat16(backend):
     spec = "cell c { state h: 4 \n h' = sigmoid(linear(x, h, num_units = 4) + 6.5) \n output h' } model M { input 4 c }"
-    model, x = backend.compile(spec).bfloat16(), backend.randn(2, 2, 4).mul(0.1).bfloat16()
+    model, x = backend.compile(spec).to(backend.needs(torch.bfloat16)), backend.randn(2, 2, 4).mul(0.1).bfloat16()
     exact = exact_copy(model)
     want = gradients(exact(x.cpu().double())[0], list(exact.parameters()))
     assert_near(gradients(model(x)[0], list(model.parameters())), want, 0.25)
 
 
-def test_autocast(model, x):
-    with torch.autocast(x.device.type, torch.bfloat16):
+def test_autocast(model, x, backend):
+    with torch.autocast(x.device.type, backend.needs(torch.bfloat16)):
         y, state = model(x, LENGTHS)
         assert model(x, initial_state=state)[0].dtype is y.dtype is torch.bfloat16
     assert_gradients_match(y, model, x, 5e-2)

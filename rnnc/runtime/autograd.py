@@ -6,10 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rnnc.backends.runner import Packed
 from rnnc.runtime.recurrence import Call, Recurrence, compiled
 
 
-def run(digest: str, backend: str, precision: str, flags: list[bool], inputs: list[Tensor | None]) -> Sequence[Tensor]:
+def run(
+    digest: str, backend: str, precision: str, flags: list[bool], inputs: list[Tensor | None], packed: Packed
+) -> Sequence[Tensor]:
     """The public outputs of the scans behind `digest`, and possibly more. `flags` are those of a Call, in order."""
     wanted = [tensor is not None and tensor.requires_grad for tensor in inputs] if torch.is_grad_enabled() else []
     wanted = wanted if any(wanted) else []
@@ -17,10 +20,10 @@ def run(digest: str, backend: str, precision: str, flags: list[bool], inputs: li
         outputs: Sequence[Tensor] = torch.ops.rnnc.forward(digest, backend, precision, flags + wanted, inputs)
         return outputs
     call = _call(digest, backend, precision, flags + wanted)
-    if _is_transformed():
+    if is_transformed():
         return _traceable(call, inputs)
     if not wanted:
-        return compiled(call).forward(inputs)
+        return compiled(call).forward(inputs, packed)
     outputs = _Function.apply(compiled(call), *inputs)  # type: ignore[no-untyped-call]
     return outputs
 
@@ -29,7 +32,7 @@ def _call(digest: str, backend: str, precision: str, flags: Sequence[bool]) -> C
     return Call(digest, backend, precision, flags[0], flags[1], flags[2], flags[3], tuple(flags[4:]))
 
 
-def _is_transformed() -> bool:
+def is_transformed() -> bool:
     """Inside vmap, grad, jvp, forward-mode AD or a JIT trace, all of which have to see every op."""
     if torch._C._are_functorch_transforms_active():
         return True
@@ -60,7 +63,7 @@ class _Function(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         recurrence, saved = ctx.recurrence, ctx.saved_tensors
         is_batched = any(g is not None and torch._C._functorch.is_legacy_batchedtensor(g) for g in cotangents)
-        if torch.is_grad_enabled() or is_batched or _is_transformed():
+        if torch.is_grad_enabled() or is_batched or is_transformed():
             gradients = _backward_by_autograd(recurrence, saved[: len(recurrence.inputs)], cotangents)
         else:
             gradients = recurrence.backward([*saved, *_fill(recurrence, saved[0], cotangents)])

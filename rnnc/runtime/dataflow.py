@@ -24,6 +24,9 @@ class Dataflow:
         self.ids, self.input_width = network.input.ids, network.input.width
         self.weights, self.state = WeightTree(network.weights), StateLayout(network.state)
         self.backward_paths = [scan.path for scan in network.scans if scan.backward]
+        self.is_noisy = any(
+            isinstance(n, ir.Dropout) or (isinstance(n, ir.Scan) and n.cell.noises) for n in network.layers
+        )
         self._hides_padding = _padding_could_reach_gradients(network)
 
         slots: dict[ir.Layer, int] = {layer: n for n, layer in enumerate((network.input, *network.layers))}
@@ -38,7 +41,7 @@ class Dataflow:
             )
 
         self.stages: list[Stage] = []
-        self._wiring: list[tuple[list[int], list[int], list[int]]] = []
+        self.wiring: list[tuple[list[int], list[int], list[int]]] = []
         """For each stage: the slots that it reads, those that it fills, and those that are not needed after it."""
         for stage in pair_directions(network):
             if isinstance(stage, tuple):
@@ -48,19 +51,19 @@ class Dataflow:
             else:
                 self.stages.append(stateless(stage, weights_of(stage), self.time_axis))
             layers = stage if isinstance(stage, tuple) else (stage,)
-            self._wiring.append(([slots[s] for layer in layers for s in layer.sources], [slots[n] for n in layers], []))
-        self._outputs = [slots[layer] for layer in network.outputs]
-        for slot, spent in {slot: spent for sources, _, spent in self._wiring for slot in sources}.items():
+            self.wiring.append(([slots[s] for layer in layers for s in layer.sources], [slots[n] for n in layers], []))
+        self.outputs = [slots[layer] for layer in network.outputs]
+        for slot, spent in {slot: spent for sources, _, spent in self.wiring for slot in sources}.items():
             spent.append(slot)
 
     def run(self, x: Tensor, context: Context) -> list[Tensor]:
         values = {0: zero_padding(x, context.live) if self._hides_padding else x}
-        for stage, (sources, targets, spent) in zip(self.stages, self._wiring, strict=True):
+        for stage, (sources, targets, spent) in zip(self.stages, self.wiring, strict=True):
             for slot, value in zip(targets, stage(context, [values[slot] for slot in sources]), strict=True):
                 values[slot] = value
             for slot in spent:
                 del values[slot]
-        return [values[slot] for slot in self._outputs]
+        return [values[slot] for slot in self.outputs]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Dataflow:
         return self

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rnnc.backends.runner import Packed
 from rnnc.backends.select import Runners
 from rnnc.backends.torch.support import wide_dtype
 from rnnc.ir.graph import Type, walk
@@ -117,16 +118,16 @@ class _Wired:
         self._takes = [positions.get(slot, -1) for slot in launch.inputs]
         self._gives = [launch.outputs.index(slot) for slot in targets]
 
-    def __call__(self, tensors: Sequence[Tensor | None]) -> list[Tensor]:
+    def __call__(self, tensors: Sequence[Tensor | None], packed: Packed = None) -> list[Tensor]:
         like, tensors = tensors[0], (*tensors, None)
         assert like is not None
         runner, _ = self.runners.get(self._backend, self._precision, like)
         inputs = [tensors[position] for position in self._takes]
         if torch._C._is_any_autocast_enabled():  # everything has been cast already
             with torch.autocast(like.device.type, enabled=False):
-                outputs = runner(like, *inputs)
+                outputs = runner(like, packed, *inputs)
         else:
-            outputs = runner(like, *inputs)
+            outputs = runner(like, packed, *inputs)
         return [outputs[position] for position in self._gives]
 
     def empty_outputs(self, like: Tensor) -> list[Tensor]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,6 +30,8 @@ class Context:
     training: bool
     backend: str
     precision: str
+    packed: dict[Any, Any] | None = None
+    """For frozen weights: what each stage has packed from them."""
 
 
 Stage = Callable[[Context, list[Tensor]], Sequence[Tensor]]
@@ -68,7 +71,8 @@ class Scans:
             dtype = torch.get_autocast_dtype(device) if sources[0].dtype is not torch.float64 else torch.float64
             inputs = [t if t is None or t.dtype is torch.bool else t.to(dtype) for t in inputs]
         flags = [live is not None, reset is not None, context.all_states, context.training and self.is_noisy]
-        results = iter(autograd.run(self.digest, context.backend, context.precision, flags, inputs))
+        packed = None if context.packed is None else context.packed.setdefault(self, {})
+        results = iter(autograd.run(self.digest, context.backend, context.precision, flags, inputs, packed))
         outputs = []
         for positions in self.states:
             outputs.append(next(results))

@@ -95,6 +95,7 @@ class Code:
         self.vector_type = ir.VectorType(FLOAT, machine.lanes)
         self.function = ir.Function(module, ir.FunctionType(result, parameters), name)
         self.function.attributes.add("nounwind")
+        self.function.attributes.alignstack = 64  # or spilled vectors straddle cache lines
         self.builder = ir.IRBuilder(self.function.append_basic_block("entry"))
         self.parameters = [Value(self, parameter) for parameter in self.function.args]
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from llvmlite import ir
 
@@ -170,22 +171,21 @@ class _Worker:
             )
             outside = tensor.at((self.first_row + row * self.apart) * width + port.offset)
             inside = self.records.at(row * self.layout.record.size + self.layout.slots[carry])
-            self.frame.each(
-                carry.type.width, lambda u, t=tensor, o=outside, i=inside: body(t, o.at(u.first), i.at(u.first), u)
-            )  # type: ignore[misc]
+            self.frame.each(carry.type.width, partial(body, tensor, outside, inside))
 
     def _read_state(self, row: Value) -> None:
         def read(tensor: Value, outside: Value, inside: Value, units: Units) -> None:
-            self.code.store(self.code.vector(0), inside)
+            self.code.store(self.code.vector(0), inside.at(units.first))
             with self.code.when(tensor.cast("ptrtoint", INDEX).compare("!=", 0)):
-                self.code.store(self.code.load(outside, units.mask), inside)
+                self.code.store(self.code.load(outside.at(units.first), units.mask), inside.at(units.first))
 
         self._each_state("initial", row, read)
 
     def _write_state(self, row: Value) -> None:
-        self._each_state(
-            "final", row, lambda _, outside, inside, u: self.code.store(self.code.load(inside), outside, u.mask)
-        )
+        def write(tensor: Value, outside: Value, inside: Value, units: Units) -> None:
+            self.code.store(self.code.load(inside.at(units.first)), outside.at(units.first), units.mask)
+
+        self._each_state("final", row, write)
 
     def _list_live(self, step: Value, count: Value, entries: Callable[[Value], list[tuple[Value, Value]]]) -> Value:
         """Append `entries(row)` to their lists for each row at which `step` is real, and return the new count."""

@@ -5,9 +5,9 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 
-from rnnc.backends.cpu.builder import BYTE, FLOAT, INDEX, Code, Value
+from rnnc.backends.cpu.builder import BYTE, FLOAT, Code, Value
 from rnnc.backends.cpu.functions import FUNCTIONS
 from rnnc.backends.cpu.layout import Layout
 from rnnc.ir.graph import Node, walk
@@ -93,7 +93,7 @@ def emit_constants(frame: Frame) -> None:
 
     for node, offset in frame.layout.constants.items():
         if node.type.shape:
-            frame.each(node.type.width, lambda units, node=node, offset=offset: store(node, offset, units))  # type: ignore[misc]
+            frame.each(node.type.width, partial(store, node, offset))
         else:
             store(node, offset, Units(code.index(0), None))
 
@@ -190,7 +190,7 @@ class Row:
             if not node.type.shape:
                 code.store(scalars[node], target(port)[0], code.first_lanes(1))
         for width in dict.fromkeys(node.type.width for node in roots if node.type.shape):
-            self.frame.each(width, lambda units, width=width: vector(width, units))  # type: ignore[misc]
+            self.frame.each(width, partial(vector, width))
 
     def _fetch(self, node: Node, units: Units | None) -> Value:
         code, layout = self.frame.code, self.frame.layout

@@ -1,42 +1,37 @@
 """A loop's products, and the packing of their weights."""
 
+from functools import partial
 from typing import Any
 
-from rnnc.backends.cpu.builder import INDEX, POINTER, Arguments, Code, Value
+from rnnc.backends.cpu.builder import INDEX, POINTER, Arguments, Code, Value, ceil_div
 from rnnc.backends.cpu.layout import Layout, Product
 from rnnc.backends.cpu.machine import Machine
 from rnnc.backends.cpu.tiles import Tile, accumulate, each_tile, pack_strip, zero_tile
+
+_BAND = 16
 
 
 def emit_packing(code: Code, words: Arguments, product: Product, packed: Value, start: Value, stop: Value) -> None:
     """Pack the units from `start` to `stop` as [panel, operand, k, gate, unit]."""
     line = product.gates * product.panel
+    # A few lines of the source at a time, so that the processor can follow each as a stream.
+    band = product.depth if all(source.transposed for row in product.sources for source in row) else _BAND
 
-    def pack(first: Value) -> None:
-        panel = packed.at(product.packed).at(first * (product.floats // product.padded))
-        k = _head_start(product, first)
+    def strip(top: Value, unit: Value) -> None:
+        first = unit // product.panel * product.panel
+        panel = packed.at(product.packed).at(first * (product.floats // product.padded) + top * line + (unit - first))
+        k, depth = _head_start(product, first) + top, (product.depth - top).at_most(band)
+        for operand, sources in enumerate(product.sources):
+            for gate, source in enumerate(sources):
+                target = panel.at(operand * product.depth * line + gate * product.panel)
+                corner = unit * source.stride + k if source.transposed else k * source.stride + unit
+                origin = words.pointer(source.matrix).at(corner + source.offset)
+                pack_strip(code, source.transposed, target, line, origin, source.stride, depth, product.width - unit)
 
-        def strip(offset: Value) -> None:
-            unit = first + offset
-            for operand, sources in enumerate(product.sources):
-                for gate, source in enumerate(sources):
-                    target = panel.at(offset + (operand * product.depth * line + gate * product.panel))
-                    corner = unit * source.stride + k if source.transposed else k * source.stride + unit
-                    origin = words.pointer(source.matrix).at(corner + source.offset)
-                    pack_strip(
-                        code,
-                        source.transposed,
-                        target,
-                        line,
-                        origin,
-                        source.stride,
-                        product.depth,
-                        product.width - unit,
-                    )
-
-        code.each("strip", 0, product.panel, code.lanes, strip)
-
-    code.each("pack", start, stop, product.panel, pack)
+    end = (start < stop).select(ceil_div(stop, product.panel) * product.panel, 0)
+    code.each(
+        "band", 0, product.depth, band, lambda top: code.each("unit", start, end, code.lanes, partial(strip, top))
+    )
 
 
 def _head_start(product: Product, unit: Value) -> Value:

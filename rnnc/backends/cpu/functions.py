@@ -8,6 +8,7 @@ from rnnc.backends.cpu.builder import FLOAT, INT, Value
 
 _ROUND = 1.5 * 2**23
 """Adding this rounds to an integer, which then stands in the low bits."""
+_LOG2_E = math.log2(math.e)
 _LN2_HIGH = 0.693359375
 _LN2_LOW = math.log(2) - _LN2_HIGH
 
@@ -26,19 +27,18 @@ def _power_of_two(exponent: Value) -> Value:
     return ((exponent + 127) << 23).cast("bitcast", FLOAT)
 
 
-def _exp_parts(x: Value) -> tuple[Value, Value]:
-    """(m, n) such that exp(x) = m * 2**n"""
-    shifted = x * math.log2(math.e) + _ROUND
-    whole = shifted - _ROUND
-    rest = whole * -_LN2_LOW + (whole * -_LN2_HIGH + x)
-    mantissa = _polynomial(rest, [1.0, 1.0, 0.49999994, 0.16666521, 0.041668389, 0.0083687100, 0.0013814613])
-    return mantissa, shifted.cast("bitcast", INT) - 0x4B400000
+def _exp2_of_fraction(fraction: Value) -> Value:
+    """A minimax fit from -0.5 to 0.5."""
+    return _polynomial(fraction, [1.0, 0.693146978, 0.240222421, 0.0555073375, 0.00967151297, 0.00132647274])
 
 
 def exp(x: Value) -> Value:
-    mantissa, exponent = _exp_parts(x.at_most(89.0).at_least(-104.0))
+    x = x.at_most(89.0).at_least(-104.0)
+    shifted = x * _LOG2_E + _ROUND
+    whole, exponent = shifted - _ROUND, shifted.cast("bitcast", INT) - 0x4B400000
+    rest = whole * -_LN2_LOW + (whole * -_LN2_HIGH + x)
     half = exponent >> 1  # in two factors, to reach infinity and the subnormals
-    return mantissa * _power_of_two(half) * _power_of_two(exponent - half)
+    return _exp2_of_fraction(rest * _LOG2_E) * _power_of_two(half) * _power_of_two(exponent - half)
 
 
 def expm1(x: Value) -> Value:
@@ -48,8 +48,11 @@ def expm1(x: Value) -> Value:
 
 def sigmoid(x: Value) -> Value:
     """From exp rather than tanh, so that a small gate keeps its relative accuracy."""
-    mantissa, exponent = _exp_parts(-x.at_most(87.0).at_least(-89.0))
-    return 1.0 / (mantissa * _power_of_two(exponent) + 1.0)
+    x = x.at_most(87.0).at_least(-89.0)
+    scale, magic = x.code.vector(-_LOG2_E), x.code.vector(_ROUND + 127)
+    shifted = x.code.intrinsic("fma", x, scale, magic)  # its low bits are those of a float's exponent
+    power = (shifted.cast("bitcast", INT) << 23).cast("bitcast", FLOAT)
+    return 1.0 / (_exp2_of_fraction(x.code.intrinsic("fma", x, scale, magic - shifted)) * power + 1.0)
 
 
 def tanh(x: Value) -> Value:

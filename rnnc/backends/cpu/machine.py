@@ -79,4 +79,10 @@ def compile_module(text: str, machine: Machine) -> Callable[[str], Native]:
         module.verify()
         engine = llvm.create_mcjit_compiler(module, machine.target())
         engine.finalize_object()
-    return lambda name: ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(engine.get_function_address(name))
+
+    def function(name: str) -> Native:
+        native: Any = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(engine.get_function_address(name))
+        native.engine = engine  # which owns the machine code
+        return native  # type: ignore[no-any-return]
+
+    return function

@@ -14,8 +14,9 @@ from torch import Tensor
 
 from rnnc.backends.cpu import machine as machines
 from rnnc.backends.cpu.emit import Form, module_text
-from rnnc.backends.cpu.layout import Layout
+from rnnc.backends.cpu.layout import SIZES, Layout
 from rnnc.backends.cpu.machine import Machine, Native, compile_module, has_thread_pool
+from rnnc.backends.runner import Packed
 from rnnc.backends.torch.run import HostRunner
 from rnnc.ir.step import Program
 from rnnc.passes.hoist import around
@@ -67,7 +68,7 @@ class NativeLoop:
         pointwise = sum(node.type.width for segment in self.layout.segments for node in segment)
         return sum(product.floats for product in self.layout.products.values()) + _POINTWISE_WORK * pointwise
 
-    def _schedule(self, batch: int, length: int, available: int, is_packed: bool = False) -> Schedule:
+    def _schedule(self, batch: int, length: int, available: int, is_packed: bool) -> Schedule:
         layout = self.layout
         threads = max(1, min(available if has_thread_pool() else 1, batch * length * self._work // _WORK_TO_FORK))
         sharing = min(threads, ceil_div(layout.loop.widths[0], layout.grain(layout.loop.widths[0])))
@@ -84,10 +85,13 @@ class NativeLoop:
         sizes = struct.pack("8q", batch, length, row_stride, start, hop, threads, block, chunk)
         return Schedule(form, threads, self.native(form), sizes)
 
-    def __call__(self, like: Tensor, inputs: Sequence[Any], packed: Tensor | None = None) -> list[Tensor]:
+    def __call__(self, like: Tensor, inputs: Sequence[Any], kept: Packed) -> list[Tensor]:
         first, second = like.shape[:2]
         batch, length = (second, first) if self._time_major else (first, second)
         inputs = [None if tensor is None else tensor.contiguous() for tensor in inputs]
+        if kept is not None and self not in kept:
+            kept[self] = self.pack(inputs)
+        packed = None if kept is None else kept[self]
         outputs = [like.new_empty((first, second, width)) for width in self.write_widths]
         outputs += [like.new_empty((batch, width)) for width in self.state_widths]
         pointers = [0 if tensor is None else tensor.data_ptr() for tensor in (*inputs, *outputs, packed)]
@@ -101,12 +105,12 @@ class NativeLoop:
         packed = torch.empty(self.layout.packed.size, dtype=torch.float32, device="cpu")
         inputs = [None if tensor is None else tensor.contiguous() for tensor in inputs]
         pointers = [0 if tensor is None else tensor.data_ptr() for tensor in inputs]
-        unused = [0] * (len(self.layout.words) - 9 - len(pointers))
+        unused = [0] * (len(self.layout.words) - len(SIZES) - len(pointers))
         self.native(Form(), "pack")(self.words(*pointers, *unused, packed.data_ptr()))
         return packed
 
     def describe(self, batch: int, length: int) -> str:
-        schedule = self.schedule(batch, length, torch.get_num_threads())
+        schedule = self.schedule(batch, length, torch.get_num_threads(), False)
         owned = "units of each row" if schedule.form.shares_rows else "rows"
         threads = f"{schedule.threads} threads that share out the {owned}" if schedule.threads > 1 else "1 thread"
         return f"the whole loop in {self.machine.name} machine code, on {threads}"
@@ -127,6 +131,6 @@ class CpuRunner(HostRunner):
         batch, length = like.shape[1 - self._time_axis], like.shape[self._time_axis]
         return list(dict.fromkeys(loop.describe(batch, length) for loop in self.loops))
 
-    def _loops(self, like: Tensor, *inputs: Tensor | None) -> list[Tensor]:
+    def _loops(self, like: Tensor, packed: Packed, *inputs: Tensor | None) -> list[Tensor]:
         remaining = iter(inputs)
-        return [output for loop in self.loops for output in loop(like, list(islice(remaining, loop.arity)))]
+        return [output for loop in self.loops for output in loop(like, list(islice(remaining, loop.arity)), packed)]

@@ -23,7 +23,7 @@ _SUPPORT: tuple[str, ...] = (
     "stack",
 )
 _SUPPORT += ("variance", "wide_dtype", "widen")
-_RESERVED = (*_SUPPORT, "torch", "run", "loops", "like", "sequence", "rows", "t", "length")
+_RESERVED = (*_SUPPORT, "torch", "run", "loops", "like", "packed", "sequence", "rows", "t", "length")
 
 
 def _spelling(node: Node) -> str:
@@ -50,7 +50,7 @@ def function_source(inputs: Sequence[Node], outputs: Sequence[Node]) -> str:
 
 
 def host_source(launch: Launch, products: str) -> str:
-    """`run(loops, like, *inputs) -> outputs`, where `loops(like, *reads and initial states)` is a backend's.
+    """`run(loops, like, packed, *inputs) -> outputs`, where `loops(like, packed, *reads and states)` is a backend's.
 
     `products` names the module that `matmul` and `outer` come from.
     """
@@ -66,11 +66,13 @@ def host_source(launch: Launch, products: str) -> str:
         returned += [*(writer.bind(write.value) for write in loop.writes), *finals]
         after += writer.statements(program.after)
         outputs += [*_results(program, writer), *finals]
-    body = [*before, f"{tuple_of(returned)} = loops(like, {', '.join(arguments)})", *after]
+    body = [*before, f"{tuple_of(returned)} = loops(like, packed, {', '.join(arguments)})", *after]
     body = _with_deletions([*body, f"return {tuple_of(outputs)}"])
     if any("*rows" in line for line in body):
         body.insert(0, "rows = like.shape[:2]")
-    return _module([*wrapped("def run(", ["loops", "like", *parameters], "):"), *indent(body)], products=products)
+    return _module(
+        [*wrapped("def run(", ["loops", "like", "packed", *parameters], "):"), *indent(body)], products=products
+    )
 
 
 def _results(program: Program, writer: Writer) -> Iterable[str]:
@@ -104,7 +106,7 @@ def _with_deletions(lines: list[str]) -> list[str]:
 
 
 def loops_source(launch: Launch) -> str:
-    """`loops(like, *reads and initial states) -> writes and final states`, one PyTorch op at a time."""
+    """`loops(like, packed, *reads and states) -> writes and final states`, one PyTorch op at a time."""
     names = Names(_RESERVED)
     functions, calls, start = [], [], 0
     for name, program, reverse in zip(launch.names, launch.programs, launch.reverse, strict=True):
@@ -112,7 +114,7 @@ def loops_source(launch: Launch) -> str:
         functions.append(_loop(name, program.loop, reverse, launch.time_axis))
         calls.append(f"*{name}(like, *inputs[{start}:{start + count}])")
         start += count
-    return _module(*functions, ["def loops(like, *inputs):", f"    return {tuple_of(calls)}"])
+    return _module(*functions, ["def loops(like, packed, *inputs):", f"    return {tuple_of(calls)}"])
 
 
 def _loop(name: str, loop: Loop, reverse: bool, axis: int) -> list[str]:

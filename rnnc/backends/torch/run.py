@@ -7,6 +7,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
+from rnnc.backends.runner import Packed
 from rnnc.backends.source import load
 from rnnc.backends.torch.emit import SUPPORT, function_source, host_source, loops_source
 from rnnc.ir.graph import Graph, Type
@@ -29,15 +30,15 @@ class HostRunner:
         self._run: Callable[..., Sequence[Tensor]] = partial(load(host_source(launch, products))["run"], loops)
         self._precision = cuda_precision
 
-    def __call__(self, like: Tensor, *inputs: Tensor | None) -> Sequence[Tensor]:
+    def __call__(self, like: Tensor, packed: Packed, *inputs: Tensor | None) -> Sequence[Tensor]:
         if self._precision is None:
-            return self._run(like, *inputs)
+            return self._run(like, packed, *inputs)
         # A recurrent layer follows PyTorch's TF32 switch for RNNs, but cuBLAS reads only the one for matmul.
         with _precision_lock:
             matmul = torch.backends.cuda.matmul
             previous, matmul.fp32_precision = matmul.fp32_precision, self._precision
             try:
-                return self._run(like, *inputs)
+                return self._run(like, packed, *inputs)
             finally:
                 matmul.fp32_precision = previous
 

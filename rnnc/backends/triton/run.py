@@ -11,6 +11,7 @@ import torch
 import triton
 from torch import Tensor
 
+from rnnc.backends.runner import Packed
 from rnnc.backends.source import load
 from rnnc.backends.torch.run import HostRunner
 from rnnc.backends.triton.emit import kernel_for
@@ -37,7 +38,7 @@ def describe_device(device: torch.device) -> Device:
 
 
 def pack(matrix: Tensor, node: Node, layout: Layout) -> Tensor:
-    """A product's weights as [gates, units, depth]. Packed at every call, since a weight can change unnoticed."""
+    """A product's weights as [gates, units, depth]."""
     block, product = node.attrs[0], layout.products[node]
     operands, depth, width = len(node.args), node.args[0].type.width, node.type.width
     if matrix.shape != (operands * depth, block.gates * width):
@@ -53,14 +54,27 @@ def pack(matrix: Tensor, node: Node, layout: Layout) -> Tensor:
     return packed
 
 
+def _settled(like: Tensor) -> bool:
+    """Wait for what was just packed, so that any stream can use it. While a graph is captured, nothing has run."""
+    if like.is_cuda and torch.cuda.is_current_stream_capturing():
+        return False
+    if like.is_cuda:
+        torch.cuda.current_stream(like.device).synchronize()
+    return True
+
+
 class _Operands:
     """The tensors of one loop in one call."""
 
-    def __init__(self, layout: Layout, like: Tensor, batch: int, inputs: Iterator[Any]) -> None:
+    def __init__(self, layout: Layout, like: Tensor, batch: int, inputs: Iterator[Any], packed: Packed) -> None:
         source, lead = layout.loop.source, like.shape[:2]
         reads = [next(inputs) for _ in source.reads]
         self.constants = [reads[index].contiguous() for index in layout.vectors]
-        self.constants += [pack(reads[node.attrs[0].read], node, layout) for node in layout.products]
+        if packed is None or (matrices := packed.get(layout)) is None:
+            matrices = [pack(reads[node.attrs[0].read], node, layout) for node in layout.products]
+            if packed is not None and _settled(like):
+                packed[layout] = matrices
+        self.constants += matrices
         self.initial = [None if (state := next(inputs)) is None else state.contiguous() for _ in source.states]
         self.writes = [
             like.new_empty((*lead, write.value.type.width), dtype=torch.float32 if write.wide else None)
@@ -152,9 +166,9 @@ class TritonRunner(HostRunner):
             )
         return lines
 
-    def _loops(self, like: Tensor, *inputs: Tensor | None) -> list[Tensor]:
+    def _loops(self, like: Tensor, packed: Packed, *inputs: Tensor | None) -> list[Tensor]:
         planned, remaining = self._planned, iter(inputs)
-        loops = [_Operands(layout, like, planned.batch, remaining) for layout in planned.kernel.layouts]
+        loops = [_Operands(layout, like, planned.batch, remaining, packed) for layout in planned.kernel.layouts]
         try:
             with self._quiet(), torch.cuda.device_of(like):
                 planned.run(loops, like.shape[self._launch.time_axis])
@@ -162,5 +176,5 @@ class TritonRunner(HostRunner):
             # The planner only estimates what Triton will allocate. Nothing has run yet, so plan for less.
             smaller = replace(planned.device, shared_bytes=planned.device.shared_bytes * 3 // 4)
             self._planned = _Planned(self._launch, planned.batch, smaller, self._arithmetic)
-            return self._loops(like, *inputs)
+            return self._loops(like, packed, *inputs)
         return [tensor for loop in loops for tensor in (*loop.writes, *loop.final)]

@@ -1,0 +1,137 @@
+"""Time rnnc on the CPU in float32, through its public API, beside its peers. Prints Markdown tables.
+
+pip install ".[bench]" && python benchmarks/cpu.py [inference ragged training custom cells features]
+"""
+
+import argparse
+import math
+import multiprocessing
+import random
+import struct
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from importlib.util import find_spec
+
+import torch
+from cpu_peers import CONTENDERS, Row
+from llvmlite import ir
+
+from rnnc.backends.cpu.builder import INDEX, POINTER, Code
+from rnnc.backends.cpu.machine import compile_module, host
+from rnnc.bench.timing import microseconds
+
+CPU = torch.device("cpu")
+SMALL = [(1, 2048, 1, 32), (1, 100, 128, 128), (8, 100, 64, 64), (1, 100, 512, 512)]
+LARGE = [(32, 100, 128, 128), (32, 100, 256, 256), (64, 50, 512, 512)]
+CELLS = ["layer_norm_lstm", "layer_norm_gru", "indrnn", "sru", "min_gru", "min_lstm", "mgu"]
+OPTIONAL = {"ONNX Runtime": "onnxruntime", "OpenVINO": "openvino"}
+
+
+def suites(rng: random.Random) -> dict[str, tuple[list[Row], list[str]]]:
+    """The rows of each table, and its contenders."""
+    drawn = [
+        (int(2 ** rng.uniform(0, 6)), rng.randint(20, 200), rng.randint(5, 300), rng.randint(20, 400)) for _ in range(2)
+    ]
+    builtin = [Row(cell, *shape) for cell in ("lstm", "gru") for shape in [(1, 1, 128, 128), *SMALL, *LARGE, *drawn]]
+    runtimes = [name for name, module in OPTIONAL.items() if find_spec(module) and find_spec("onnx")]
+    calls = [*(f"{cell}({{}})" for cell in CELLS), "slstm({}, heads = 4)"]
+    options = ["", ", use_peepholes = true", ", activation = relu", ", recurrent_dropout = 0.2"]
+    features = [Row(f"lstm({{}}{option})", *LARGE[0]) for option in options]
+    features += [replace(features[0], extra=extra) for extra in ("reset", "all_states")]
+
+    def both(rows: list[Row]) -> list[Row]:
+        return rows + [replace(row, training=True) for row in rows]
+
+    return {
+        "inference": (builtin, ["rnnc", "rnnc, not frozen", "torch.nn", *runtimes]),
+        "ragged": (
+            [Row(cell, *shape, ragged=True) for cell in ("lstm", "gru") for shape in LARGE],
+            ["rnnc", "torch.nn"],
+        ),
+        "training": ([replace(row, training=True) for row in builtin if row.steps > 1], ["rnnc", "torch.nn"]),
+        "custom": (both([Row("cifg({})", *shape) for shape in [*SMALL, *LARGE[:2]]]), ["rnnc", "eager loop"]),
+        "cells": (both([Row(call, *LARGE[0]) for call in calls]), ["rnnc", "eager loop", "compiled cell"]),
+        "features": (both(features), ["rnnc"]),
+    }
+
+
+def fma_peak() -> float:
+    """GFLOP/s of one core."""
+    machine, rounds, chains = host(), 10**6, 12
+    module = ir.Module()
+    code = Code(module, machine, "peak", [POINTER], INDEX)
+    start = [code.load(code.parameters[0].at(n)) for n in range(chains)]
+    sums = code.fold(
+        "n", 0, rounds, 1, start, lambda _, sums: [code.intrinsic("fma", v, start[0], start[1]) for v in sums]
+    )
+    code.store(sum(sums[1:], sums[0]), code.parameters[0].at(32))
+    code.finish(0)
+    peak = compile_module(str(module), machine)("peak")
+    return (
+        2e-3 * rounds * chains * machine.lanes / microseconds([lambda: peak(struct.pack("64f", *[0.5] * 64))], CPU)[0]
+    )
+
+
+def measure(contender: str, rows: list[Row], threads: int, seconds: float) -> list[float]:
+    torch.set_num_threads(threads)
+    return [microseconds([CONTENDERS[contender](row)], CPU, seconds)[0] for row in rows]
+
+
+def table(rows: list[Row], contenders: list[str], threads: list[int], seconds: float, rounds: int, peak: float) -> None:
+    times = {(name, count): [math.inf] * len(rows) for name in contenders for count in threads}
+    for name, count in [*times] * rounds:  # the best of several processes, since a shared machine's speed drifts
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            measured = process.submit(measure, name, rows, count, seconds).result()
+        times[name, count] = list(map(min, times[name, count], measured))
+    peers = [name for name in contenders if not name.startswith("rnnc")]
+    has_peak = all(row.cell in ("lstm", "gru") and not row.training and not row.ragged for row in rows)
+    header = ["cell", "B, T, I, H", *contenders, "against the fastest peer" if peers else "against the first row"]
+    header += ["% of peak"] * has_peak
+    print(f"| {' | '.join(header)} |\n|{'---|' * len(header)}")
+    ratios = []
+    for n, row in enumerate(rows):
+        ours = [times["rnnc", count][n] for count in threads]
+        first = [other.training for other in rows].index(row.training)
+        best = [
+            min((times[name, count][n] for name in peers), default=times["rnnc", count][first]) for count in threads
+        ]
+        ratios += [theirs / time for theirs, time in zip(best, ours, strict=True)]
+        columns = [
+            [f"{t:,.1f}" if (t := times[name, count][n]) < 100 else f"{t:,.0f}" for count in threads]
+            for name in contenders
+        ]
+        columns.append([f"{ratio:.2f}x" for ratio in ratios[-len(threads) :]])
+        flops = 2 * row.batch * row.steps * (4 if row.cell == "lstm" else 3) * row.width * (row.features + row.width)
+        columns += [
+            [f"{flops / time / peak / count / 10:.0f}" for time, count in zip(ours, threads, strict=True)]
+        ] * has_peak
+        name = ", ".join(filter(None, [row.cell.format("H").replace("(H)", ""), row.extra, "training" * row.training]))
+        print(
+            f"| {name} | {row.batch}, {row.steps}, {row.features}, {row.width} | {' | '.join(map(' / '.join, columns))} |"
+        )
+    if peers:
+        print(f"\nGeometric mean: {math.exp(sum(map(math.log, ratios)) / len(ratios)):.2f}x.", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("tables", nargs="*", help="default: all")
+    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--seconds", type=float, default=0.25, help="for each figure")
+    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--seed", type=int, default=random.randrange(1000), help="for the shapes drawn at random")
+    args = parser.parse_args()
+    available, peak = suites(random.Random(args.seed)), fma_peak()
+    if unknown := set(args.tables) - available.keys():
+        parser.error(f"there is no table {unknown.pop()}: choose from {', '.join(available)}")
+    print(
+        f"{host().cpu} ({host().name}), FMA peak {peak:.0f} GFLOP/s a core, torch {torch.__version__}, seed {args.seed}."
+    )
+    print(f"Microseconds a call, on {' / '.join(map(str, args.threads))} threads.")
+    for name in args.tables or available:
+        print(f"\n### {name.capitalize()}\n")
+        table(*available[name], args.threads, args.seconds, args.rounds, peak)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,124 @@
+"""The native CPU backend's forms: threads, vector widths and its own matrix product."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import llvmlite.binding as llvm
+import pytest
+import torch
+from support import assert_matches_float64, assert_near
+
+import rnnc
+from rnnc.backends.cpu import emit, machine, matmul, run
+from rnnc.backends.cpu.functions import FUNCTIONS
+from rnnc.ir.ops import OPS
+from rnnc.listing import Listing, Setting
+from rnnc.runtime.recurrence import compiled
+
+AVX2 = machine.machine_for("x86_64-unknown-linux-gnu", "haswell", "+avx2,+fma")
+NEON = machine.machine_for("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon")
+
+
+@pytest.fixture
+def threads(monkeypatch):
+    """Fork for any amount of work."""
+    monkeypatch.setattr(run, "_WORK_TO_FORK", 1)
+    monkeypatch.setattr(run, "_WORK_TO_MEET", 1)
+    compiled.cache_clear()
+    yield torch.set_num_threads
+    torch.set_num_threads(1)
+    compiled.cache_clear()
+
+
+def make(body):
+    return rnnc.compile(f"model M {{ input 5 {body} }}", backend="cpu")
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize(
+    "body, batch, count, expected",
+    [
+        ("basic_lstm(70)", 1, 3, "3 threads that share out the units"),
+        ("gru(130)", 3, 2, "2 threads that share out the units"),
+        ("lstm(100, num_proj = 7, use_peepholes = true)", 2, 4, "4 threads that share out the units"),
+        ("slstm(96, heads = 3)", 1, 2, "2 threads that share out the units"),
+        ("sru(50)", 1, 2, "2 threads that share out the units"),
+        ("layer_norm_lstm(40)", 3, 2, "2 threads that share out the rows"),
+        ("bidirectional { gru(20, reset_after = true) }", 13, 3, "3 threads that share out the rows"),
+        ("basic_rnn(33)", 150, 2, "2 threads that share out the rows"),
+    ],
+)
+def test_threads(body, batch, count, expected, masked, threads):
+    threads(count)
+    length = 48 // -(-batch // count) + 3  # past the end of the first run of early products
+    assert expected in assert_matches_float64(make(body), batch, length, 1e-5, masked)
+
+
+def test_results_do_not_depend_on_timing(threads):
+    threads(2)
+    model, x = make("gru(64)"), torch.randn(1, 200, 5)
+    with torch.no_grad():
+        first = model(x)[0]
+        assert all(torch.equal(model(x)[0], first) for _ in range(100))
+
+
+def test_calls_from_several_python_threads(threads):
+    threads(2)
+    model, inputs = make("basic_lstm(48)").freeze(), [torch.randn(n % 9 + 1, 30, 5) for n in range(60)]
+    with ThreadPoolExecutor(4) as pool:
+        assert_near(list(pool.map(model, inputs)), list(map(model, inputs)), 1e-6)
+
+
+def test_one_thread_where_the_pool_cannot_be_reached(threads, monkeypatch):
+    threads(2)
+    monkeypatch.setattr(run, "has_thread_pool", lambda: False)
+    assert "on 1 thread" in assert_matches_float64(make("gru(40)"), 9, 5, 1e-5)
+
+
+@pytest.mark.skipif("+avx2" not in machine.host().features, reason="needs AVX2")
+@pytest.mark.parametrize("lanes", [8, 4])
+@pytest.mark.parametrize("body", ["lstm(37, num_proj = 9)", "layer_norm_gru(21, gelu)", "slstm(32, heads = 2)"])
+def test_other_vector_widths(body, lanes, threads, monkeypatch):
+    """AVX2 as it is, and NEON's shape of code on the same processor."""
+    forced = machine.Machine("AVX2", AVX2.triple, AVX2.cpu, AVX2.features, lanes, 16 if lanes == 8 else 32)
+    monkeypatch.setattr(machine, "host", lambda: forced)
+    threads(2)
+    for batch in (1, 11):
+        assert "AVX2" in assert_matches_float64(make(body), batch, 9, 1e-5)
+    left, right = torch.randn(130, 140), torch.randn(150, 140).t()
+    assert_near(matmul.matmul(left, right), left.double() @ right.double(), 1e-6)
+
+
+def test_compiles_for_arm():
+    listing = Listing(
+        make("layer_norm_lstm(37, recurrent_dropout = 0.1)")._flow.network, Setting(masked=True, training=True)
+    )
+    layouts = [run.NativeLoop(entry.launch.programs[0], False, False, NEON).layout for entry in listing.entries]
+    for text in [
+        *(emit.module_text(layout, NEON, emit.Form(), True) for layout in layouts),
+        matmul.module_text(NEON, True),
+    ]:
+        assert "fmla" in NEON.target().emit_assembly(llvm.parse_assembly(text))
+
+
+@pytest.mark.parametrize("rows, depth, columns", [(8, 9000, 16), (700, 129, 17), (97, 30, 1100), (200, 257, 65)])
+@pytest.mark.parametrize("count", [1, 3])
+def test_matrix_products(rows, depth, columns, count, threads):
+    threads(count)
+    left, right = torch.randn(rows, depth + 3)[:, 3:], torch.randn(depth, columns)
+    want = left.double() @ right.double()
+    assert_near(matmul.matmul(left, right), want, 1e-6)
+    assert_near(matmul.matmul(left, right.t().contiguous().t()), want, 1e-6)
+    assert_near(matmul.outer(left.t().contiguous(), right, left), want, 1e-6)
+
+
+def test_every_pointwise_op_has_native_code():
+    assert {name for name, op in OPS.items() if op.fold} <= FUNCTIONS.keys()
+
+
+@pytest.mark.parametrize("name", ["exp", "log", "sqrt", "sigmoid", "tanh", "softplus", "elu"])
+def test_functions_over_the_whole_range_of_float32(name):
+    magnitudes = torch.cat([torch.logspace(-44, 38, 500), torch.linspace(0, 110, 499), torch.tensor([torch.inf])])
+    x = torch.cat([magnitudes, -magnitudes])[None]
+    model = rnnc.compile(f"cell c {{ state h: 2000 \n h' = {name}(x + h) \n output h' }} model M {{ input 2000 c }}")
+    want = (getattr(torch, name, None) or getattr(torch.nn.functional, name))(x.double()).float()
+    torch.testing.assert_close(model.step(x)[0], want, rtol=3e-6, atol=1e-37, equal_nan=True)
