@@ -106,9 +106,8 @@ def table(rows: list[Row], contenders: list[str], threads: list[int], seconds: f
             [f"{flops / time / peak / count / 10:.0f}" for time, count in zip(ours, threads, strict=True)]
         ] * has_peak
         name = ", ".join(filter(None, [row.cell.format("H").replace("(H)", ""), row.extra, "training" * row.training]))
-        print(
-            f"| {name} | {row.batch}, {row.steps}, {row.features}, {row.width} | {' | '.join(map(' / '.join, columns))} |"
-        )
+        shape = f"{row.batch}, {row.steps}, {row.features}, {row.width}"
+        print(f"| {name} | {shape} | {' | '.join(map(' / '.join, columns))} |")
     if peers:
         print(f"\nGeometric mean: {math.exp(sum(map(math.log, ratios)) / len(ratios)):.2f}x.", flush=True)
 
@@ -124,10 +123,8 @@ def main() -> None:
     available, peak = suites(random.Random(args.seed)), fma_peak()
     if unknown := set(args.tables) - available.keys():
         parser.error(f"there is no table {unknown.pop()}: choose from {', '.join(available)}")
-    print(
-        f"{host().cpu} ({host().name}), FMA peak {peak:.0f} GFLOP/s a core, torch {torch.__version__}, seed {args.seed}."
-    )
-    print(f"Microseconds a call, on {' / '.join(map(str, args.threads))} threads.")
+    print(f"{host().cpu} ({host().name}), FMA peak {peak:.0f} GFLOP/s a core, torch {torch.__version__}.")
+    print(f"Microseconds a call, on {' / '.join(map(str, args.threads))} threads. Seed {args.seed}.")
     for name in args.tables or available:
         print(f"\n### {name.capitalize()}\n")
         table(*available[name], args.threads, args.seconds, args.rounds, peak)

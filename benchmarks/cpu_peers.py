@@ -1,6 +1,7 @@
 """The contenders of the CPU benchmark. Each runs in a process of its own, where no other thread pool competes."""
 
 import copy
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -118,6 +119,7 @@ def with_onnxruntime(row: Row) -> Call:
 
 
 def with_openvino(row: Row) -> Call:
+    sys.modules["openvino.tools.ovc"] = None  # the model converter, which reports to its maker when it is imported
     import openvino
 
     (model, feed), core = _onnx(row), openvino.Core()

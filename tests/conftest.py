@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import rnnc
+from rnnc.cli import main
 from rnnc.runtime.recurrence import compiled
 
 sys.path.insert(0, str(Path(__file__).parent))
@@ -98,3 +99,17 @@ def persistent(monkeypatch):
     import concurrent_interpreter
 
     return concurrent_interpreter.install(monkeypatch)
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def invoke(*arguments, status=0):
+        with pytest.raises(SystemExit) as exit:
+            main([str(argument) for argument in arguments])
+        printed = capsys.readouterr()
+        assert exit.value.code == status, printed
+        return printed.err if status else printed.out
+
+    return invoke

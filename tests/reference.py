@@ -16,6 +16,7 @@ POINTWISE = {
     "select": torch.where,
     "matmul": operator.matmul,
     "sum": torch.sum,
+    "transpose": torch.t,
     "expm1": torch.expm1,
     "variance": lambda v: v.var(correction=0),
 }

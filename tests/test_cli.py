@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -9,23 +10,8 @@ import torch
 from support import ROOT, assert_near, run_python
 
 import rnnc
-from rnnc.cli import main
 
-SPECS, CHAR_RNN = ROOT / "specs", ROOT / "tests" / "conformance" / "char_rnn"
-
-
-@pytest.fixture
-def cli(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def invoke(*arguments, status=0):
-        with pytest.raises(SystemExit) as exit:
-            main([str(argument) for argument in arguments])
-        printed = capsys.readouterr()
-        assert exit.value.code == status, printed
-        return printed.err if status else printed.out
-
-    return invoke
+SPECS, CHAR_RNN = ROOT / "specs", ROOT / "tests" / "conformance" / "checkpoints" / "char_rnn"
 
 
 def test_trained_weights_give_tensorflows_outputs(cli, backend):
@@ -45,6 +31,16 @@ def test_trained_weights_give_tensorflows_outputs(cli, backend):
 def test_every_example_spec_checks(cli):
     paths = sorted(SPECS.rglob("*.rnn"))
     assert cli("check", *paths).count(": ok") == len(paths) > 5
+
+
+def test_explain_draws_a_picture(cli, tmp_path):
+    text = (SPECS / "custom_cell.rnn").read_text().replace("cifg", "门").replace("  output", "  # <script>\n  output")
+    (tmp_path / "m.rnn").write_text(text, encoding="utf-8")
+    cli("explain", "m.rnn", "--svg", "m.svg")
+    lines = [element.text for element in ElementTree.parse("m.svg").iter() if element.tag.endswith("text")]
+    assert {"门(128)", "phase 1: all units together", "product 128 -> 3 x 128", "c' = f * c + (1 - f) * j"} <= set(
+        lines
+    )
 
 
 def test_run_on_random_data(cli):

@@ -1,37 +1,22 @@
 """Values, nesting and gradients against results recorded from TensorFlow."""
 
-import json
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
+from recorded import ALL_CASES, Recorded, nesting, tree
 from support import ROOT, leaves
 
 import rnnc
 
-CASES = Path(__file__).parent / "conformance" / "cases"
-NAMES = sorted(path.stem for path in CASES.glob("*.json") if not path.stem.startswith("keras"))
+NAMES = [name for name in ALL_CASES if not name.startswith(("keras", "static")) and "flat" not in name]
+"""The others have conventions that belong to rnnc.tf1 and the Keras importer."""
 CELLS = {"BasicRNNCell": "basic_rnn", "BasicLSTMCell": "basic_lstm", "LSTMCell": "lstm", "GRUCell": "gru"}
 
 
-def tree(description, leaf):
-    if not isinstance(description, dict):
-        return None if description is None else leaf(description)
-    if description["type"] == "LSTMStateTuple":
-        return rnnc.LSTMStateTuple(**{name: tree(item, leaf) for name, item in description["fields"].items()})
-    return tuple(tree(item, leaf) for item in description["items"])
-
-
-def nesting(value):
-    return (type(value), [nesting(item) for item in value]) if isinstance(value, tuple) else None
-
-
-class Case:
-    def __init__(self, name):
-        self.json, self.arrays = json.loads((CASES / f"{name}.json").read_text()), np.load(CASES / f"{name}.npz")
-        self.model, self.variables = self.json["model"], {}
-        self.driver = self.model["driver"]["function"]
+class Case(Recorded):
+    def __init__(self, *arguments, **keywords):
+        super().__init__(*arguments, **keywords)
+        self.variables = {}
 
     def cell(self, cell, path):
         """The cell in the spec language. Notes which of TensorFlow's variables each parameter is."""
@@ -75,77 +60,38 @@ class Case:
         """TensorFlow groups the states of a bidirectional stack by direction, and the language by layer."""
         return tuple(zip(*state, strict=True)) if self.driver.startswith("stack") and state else state
 
-    def run(self, backend, tensor, head=None):
+    def run(self, backend, head=None):
         model = backend.compile(self.spec(head))
-        parameters = {name: tensor(self.variables[name]) for name, _ in model.named_parameters()}
-        model.load_state_dict(parameters)
-        for name, parameter in parameters.items():
+        for name, _ in list(model.named_parameters()):
             holder, _, last = name.rpartition(".")
-            model.get_submodule(holder)._parameters[last] = parameter
-        x, state = tensor(self.json["inputs"]), self.as_rnnc_nests(tree(self.json["initial_state"], tensor))
+            model.get_submodule(holder)._parameters[last] = self.tensor(self.variables[name])
+        state = self.as_rnnc_nests(self["initial_state"])
         if self.driver == "cell_call":
-            return model, model.step(x, state)
-        return model, model(x, sequence_length=tree(self.json["sequence_length"], tensor), initial_state=state)
+            return model, model.step(self["inputs"], state)
+        return model, model(self["inputs"], sequence_length=self["sequence_length"], initial_state=state)
 
-    def results(self, backend, tensors, requires_grad):
-        """Each result under the key of TensorFlow's."""
-
-        def tensor(key):
-            if key not in tensors:
-                value = torch.tensor(self.arrays[key], device=backend.device)
-                tensors[key] = value.requires_grad_(requires_grad and value.is_floating_point())
-            return tensors[key]
-
-        model, got = self.run(backend, tensor)
+    def results(self, backend):
+        model, got = self.run(backend)
         keys = tree(self.json["outputs"], str), self.as_rnnc_nests(tree(self.json["final_state"], str))
         assert nesting(got) == nesting(keys)
         assert model.state_size == rnnc.map_state(lambda key: self.arrays[key].shape[-1], keys[1])
         results = dict(zip(leaves(keys), leaves(got), strict=True))
         if self.model["head"]:
-            results[self.json["head_output"]] = self.run(backend, tensor, self.model["head"])[1][0]
+            results[self.json["head_output"]] = self.run(backend, self.model["head"])[1][0]
         return results
 
 
 @pytest.mark.parametrize("name", NAMES)
+@torch.no_grad()
 def test_values_and_nesting(name, backend):
-    case = Case(name)
-    with torch.no_grad():
-        results = case.results(backend, {}, requires_grad=False)
-    for key, value in results.items():
-        np.testing.assert_allclose(
-            value.cpu().numpy(), case.arrays[key], rtol=1e-5, atol=1e-5, err_msg=key, strict=True
-        )
+    case = Case(name, backend.device)
+    case.assert_values(case.results(backend))
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_gradients(name, backend):
-    case, tensors = Case(name), {}
-    results = case.results(backend, tensors, requires_grad=True)
-    cotangents = {key: torch.tensor(case.arrays[stored]) for key, stored in case.json["cotangents"].items()}
-    sum((results[key].cpu() * cotangent).sum() for key, cotangent in cotangents.items()).backward()
-    for key, stored in case.json["gradients"].items():
-        got, want = tensors[key].grad.cpu().numpy().ravel()[:: stored["stride"]], case.arrays[stored["key"]].ravel()
-        assert np.linalg.norm(got - want) <= 1e-4 * np.linalg.norm(want), key
-
-
-def test_gru_with_reset_after_matches_keras(backend):
-    case = Case("keras_gru_reset_after")
-    layer = case.model["layer"]
-    kernel, recurrent, bias = (case.arrays[layer["variables"][role]] for role in ("kernel", "recurrent_kernel", "bias"))
-    (wz, wr, wn), (uz, ur, un), (bz, br, bn) = (np.split(matrix, 3, -1) for matrix in (kernel, recurrent, bias))
-    weights = {
-        "gates.kernel": np.block([[wr, wz], [ur, uz]]),
-        "gates.bias": np.hstack([br, bz]).sum(0),
-        "candidate.input_projection.kernel": wn,
-        "candidate.input_projection.bias": bn[0],
-        "candidate.hidden_projection.kernel": un,
-        "candidate.hidden_projection.bias": bn[1],
-    }
-    model = backend.compile(f"input {len(kernel)}  rnn: gru({len(recurrent)}, reset_after = true)")
-    model.rnn.load_state_dict({name: torch.tensor(value) for name, value in weights.items()})
-    (initial,) = tree(case.json["initial_state"], case.arrays.get)
-    outputs, _ = model(case.arrays["inputs"], initial_state=initial)
-    np.testing.assert_allclose(outputs.detach().cpu(), case.arrays[case.json["outputs"]], rtol=1e-5, atol=1e-5)
+    case = Case(name, backend.device, requires_grad=True)
+    case.assert_gradients(case.results(backend))
 
 
 TUTORIALS = {

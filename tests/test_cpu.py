@@ -95,7 +95,7 @@ def test_compiles_for_arm():
     layouts = [run.NativeLoop(entry.launch.programs[0], False, False, NEON).layout for entry in listing.entries]
     for text in [
         *(emit.module_text(layout, NEON, emit.Form(), True) for layout in layouts),
-        matmul.module_text(NEON, True),
+        matmul.module_text(NEON, 4, True),
     ]:
         assert "fmla" in NEON.target().emit_assembly(llvm.parse_assembly(text))
 

@@ -19,6 +19,7 @@ EXAMPLES = {
     "matmul": ([ROW, MATRIX], lambda v, w: v @ w),
     "block_diagonal": ([MATRIX], lambda w: w.block_diagonal(2)),
     "variance": ([ROW], lambda v: v.variance()),
+    "transpose": ([MATRIX], lambda w: w.transpose()),
     "sum": ([ROW], lambda v: v.sum()),
 }
 
@@ -59,7 +60,7 @@ def test_derivative_matches_finite_differences(name):
 
 def test_only_derivatives_and_comparisons_lack_a_derivative():
     lacking = {name for name, op in OPS.items() if not op.vjp}
-    assert lacking == {"less", "transpose", "total", "outer", "diagonal_blocks"}
+    assert lacking == {"less", "total", "outer", "diagonal_blocks"}
 
 
 EXPECTED = {

@@ -77,6 +77,7 @@ class CellWriter:
             case 9:
                 matrix = self.param(width, size := rng.choice(self.widths))
                 self.define(f"{name} @ {matrix} - tanh({self.of_width(width)} @ (0.5 * {matrix}))", size)
+                self.define(f"tanh({self.of_width(size)} @ transpose({matrix}))", width)
             case 10:
                 self.define(f"{rng.choice(['layer_norm', 'rms_norm'])}({name}, epsilon = 0.1)", width)
             case 11:

@@ -1,6 +1,7 @@
 """What a PyTorch user would run in place of a compiled model."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import astuple
 from typing import Any
 
 import torch
@@ -55,7 +56,7 @@ class _EagerLoop:
         step, weights = self.steps[context.training], [context.weights[position] for position in self.weights]
         state = [x.new_zeros(x.shape[1 - self.axis], width) for width in leaves(self.cell.state)]
         noises = self.cell.noises if context.training else ()
-        sequences = [x, *(keep_mask(x, self.axis, noise.width, noise.p, noise.per_sequence) for noise in noises)]
+        sequences = [x, *(keep_mask(x, self.axis, *astuple(noise)) for noise in noises)]
         outputs = []
         for inputs in list(zip(*(sequence.unbind(self.axis) for sequence in sequences), strict=True))[self.order]:
             y, *state = step(*inputs, *state, *weights)

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from rnnc.cli import compiling, running
+from rnnc.cli import compiling, converting, running
 from rnnc.errors import Error
 from rnnc.language.diagnostics import Mistakes
 
@@ -20,6 +20,8 @@ app.command("check")(compiling.check_specs)
 app.command("explain")(compiling.explain)
 app.command("run")(running.run)
 app.command("bench")(running.bench)
+app.command("import")(converting.import_file)
+app.command("export")(converting.export)
 
 
 def main(arguments: list[str] | None = None) -> None:

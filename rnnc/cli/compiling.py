@@ -17,6 +17,7 @@ from rnnc.ir.network import Network
 from rnnc.language import declared_options
 from rnnc.listing import Listing, Setting
 from rnnc.passes.plan import TARGETS, Arithmetic
+from rnnc.picture import draw
 from rnnc.runtime import artifact
 from rnnc.summary import summarize
 
@@ -63,11 +64,19 @@ def explain(
     dtype: Dtype = Dtype.float32,
     masked: Masked = False,
     training: Training = False,
+    svg: Annotated[Path | None, typer.Option(help="Also draw the model and its cells' phases in this file.")] = None,
 ) -> None:
     """Show a model's shapes, and how its time loops would run on a GPU."""
     network = artifact.open_path(spec).check(model, parse_settings(settings))
     print(summarize(network))
     print(Listing(network, _setting(target, batch, dtype, masked, training)).plan())
+    if svg:
+        if svg.suffix != ".svg":
+            raise FileError(f"--svg takes a .svg file, but it got {svg}")
+        try:
+            artifact.write_whole(svg, draw(network).encode())
+        except OSError as error:
+            raise FileError(f"cannot write {svg}: {error.strerror}") from None
 
 
 def compile_spec(

@@ -50,7 +50,7 @@ def run(
     if output and output.suffix != ".npz":
         raise FileError(f"--output writes several arrays, so it takes a .npz file, but it got {output}")
     torch.manual_seed(seed)
-    module, is_trained = _load(spec, model, settings, weights, backend, precision, device, dtype)
+    module, is_trained = load_model(spec, model, settings, weights, backend, precision, device, dtype)
     sequence_length = _read_lengths(lengths) if lengths is not None else None
     if inputs is None and sequence_length is not None and sequence_length.size and sequence_length.dtype.kind in "iu":
         batch, steps = sequence_length.size, max(steps, int(sequence_length.max()))
@@ -90,14 +90,14 @@ def bench(
     """Time inference and training beside torch.nn (cuDNN on a GPU) and an eager loop."""
     from rnnc.bench.compare import compare
 
-    module, _ = _load(spec, model, settings, None, backend, "auto", device, dtype)
+    module, _ = load_model(spec, model, settings, None, backend, "auto", device, dtype)
     if not any(scan.weights for scan in module._flow.network.scans):
         raise SpecError(f"{spec} has no recurrent layer with weights, so there is nothing to compare")
     for line in compare(module, batch, steps, seconds):
         print(line, flush=True)
 
 
-def _load(
+def load_model(
     spec: Path,
     model: str | None,
     settings: list[str] | None,

@@ -141,6 +141,8 @@ class Node:
         return self.graph.node("outer", (self, other), Type((self.type.width, other.type.width)))
 
     def transpose(self) -> Node:
+        if self.op in ("transpose", "outer"):
+            return self.args[0] if self.op == "transpose" else self.args[1].outer(self.args[0])
         return self.graph.node("transpose", (self,), Type(self.type.shape[::-1]))
 
     def block_diagonal(self, heads: int) -> Node:

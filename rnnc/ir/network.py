@@ -29,11 +29,12 @@ class Weight:
 
 @dataclass(frozen=True)
 class Noise:
-    """A random mask that is false with chance `p`, drawn for each row, and for each step unless `per_sequence`."""
+    """A random mask that is false with chance `p`, drawn anew for each step unless `per_sequence`."""
 
     width: int
     p: float
     per_sequence: bool
+    per_row: bool = True
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,9 @@ class Cell:
 
     name: str
     call: str
-    """The name with the options that differ from the defaults, as in `lstm(64, num_proj = 16)`."""
+    """The name with the options that were given, as in `lstm(64, num_proj = 16)`."""
+    options: dict[str, OptionValue]
+    is_builtin: bool
     input: Node
     step: Step
     state: StateTree

@@ -118,9 +118,9 @@ _TABLE = [
         lambda node: f"block_diagonal({{0}}, {node.attrs[0]})",
         vjp=lambda g, out, w: [g.diagonal_blocks(*out.attrs)],
     ),
-    # Only derivatives hold these four, and second derivatives are left to PyTorch.
+    Op("transpose", "torch.t({0})", vjp=lambda g, out, w: [g.transpose()]),
+    # Only derivatives hold these three, and second derivatives are left to PyTorch.
     Op("diagonal_blocks", lambda node: f"diagonal_blocks({{0}}, {node.attrs[0]})"),
-    Op("transpose", "torch.t({0})"),
     Op("total", "torch.sum({0}, (0, 1))", collective=True),
     Op("outer", "outer({0}, {1}, like)", collective=True),
 ]

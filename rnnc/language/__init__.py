@@ -3,15 +3,13 @@
 import numbers
 import re
 from collections.abc import Mapping
-from functools import cache
-from importlib.resources import files
 from pathlib import Path
 
 from rnnc.errors import FileError, SpecError, suggest
 from rnnc.ir.network import Network, OptionValue
 from rnnc.ir.ops import FUNCTIONS
 from rnnc.ir.source import Source
-from rnnc.language import syntax
+from rnnc.language.builtins import builtin_cells
 from rnnc.language.expressions import LITERALS
 from rnnc.language.limits import MAX_CHARACTERS, MAX_NUMBER
 from rnnc.language.models import check_model
@@ -34,11 +32,6 @@ def read_source(path: Path) -> Source:
     return Source(str(path), text)
 
 
-@cache
-def builtin_cells() -> dict[str, syntax.CellDefinition]:
-    return parse(Source("builtins.rnn", (files(__name__) / "builtins.rnn").read_text(encoding="utf-8"))).cells
-
-
 def declared_options(source: Source) -> dict[str, set[str]]:
     """The models of a spec, each with the names of its options."""
     return {name: {option.text for option, _ in model.options} for name, model in parse(source).models.items()}
@@ -58,11 +51,11 @@ def check(source: Source, model: str | None = None, options: Mapping[str, object
     for name in options or {}:
         if name not in known:
             raise SpecError(f"`{definition.name.text}` has no option `{name}`: {suggest(name, known)}")
-    given = {name: _option(name, value) for name, value in (options or {}).items()}
+    given = {name: option_value(name, value) for name, value in (options or {}).items()}
     return check_model(definition, builtin_cells() | file.cells, given)
 
 
-def _option(name: str, value: object) -> OptionValue:
+def option_value(name: str, value: object) -> OptionValue:
     if value is None or isinstance(value, bool):
         return value
     if isinstance(value, str) and value in FUNCTIONS:

@@ -12,6 +12,7 @@ from rnnc.ir.ops import FUNCTIONS
 from rnnc.ir.source import Span
 from rnnc.ir.step import INPUT, OUTPUT, State, Step, state_key
 from rnnc.language import syntax
+from rnnc.language.builtins import builtin_source
 from rnnc.language.diagnostics import Mistakes, Report, mistake
 from rnnc.language.expressions import LITERALS, Scope, Value, as_rows, spell
 from rnnc.language.noise import Noises
@@ -59,6 +60,8 @@ class _CellScope(Scope):
         return Cell(
             name.text,
             f"{name.text}({', '.join(arguments)})",
+            self.options,
+            name.span.source is builtin_source(),
             self.input,
             Step(tuple(states), {OUTPUT: self.output}),
             self.structure[0] if len(self.structure) == 1 else Group(tuple(self.structure)),

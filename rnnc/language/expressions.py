@@ -118,8 +118,8 @@ class Scope:
 
     def chance(self, expression: syntax.Expression) -> float:
         value = self.number(expression)
-        if not 0 <= value < 1:
-            raise wrong_type(expression.span, value, "at least 0 and less than 1", "it is the chance to drop a unit")
+        if not 0 <= value <= 1:
+            raise wrong_type(expression.span, value, "from 0 to 1", "it is the chance to drop a unit")
         return value
 
     def flag(self, expression: syntax.Expression) -> bool:

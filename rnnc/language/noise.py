@@ -21,7 +21,7 @@ class Noises:
         options = bind_arguments(call, ["v", "p", "per"], optional=["per"])
         v, p = self._rows(options["v"]), self.scope.chance(options["p"])
         keep = self._keep(v, p, options.get("per"))
-        return keep.select(v * (1 / (1 - p)), 0).apply("noisy", v) if keep else v
+        return keep.select(v * (1 / (1 - p) if p < 1 else 0), 0).apply("noisy", v) if keep else v
 
     def _zoneout(self, call: syntax.Call) -> Node:
         options = bind_arguments(call, ["old", "new", "p", "per"], optional=["per"])

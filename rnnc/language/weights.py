@@ -1,4 +1,4 @@
-"""A cell's weights: `param`, and the functions that declare their own."""
+"""A cell's weights: `param`, and the functions that declare or rearrange them."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -29,6 +29,7 @@ class Weights:
             "linear": self._linear,
             "layer_norm": self._norm,
             "rms_norm": self._norm,
+            "transpose": self._transpose,
         }
         self._prefixes: set[str] = set()
         self._default_names: dict[str, syntax.Name] = {}
@@ -111,6 +112,12 @@ class Weights:
         if "bias" not in options or scope.flag(options["bias"]):
             result += self._declare(name, Weight(f"{name.text}.bias", (width,), "constant"))
         return result
+
+    def _transpose(self, call: syntax.Call) -> Node:
+        argument = bind_arguments(call, ["matrix"])["matrix"]
+        if not isinstance(matrix := self.scope.evaluate(argument), Node) or not matrix.type.is_matrix:
+            raise wrong_type(argument.span, matrix, "a matrix")
+        return matrix.transpose()
 
     def _norm(self, call: syntax.Call) -> Node:
         centres = call.function.text == "layer_norm"

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from rnnc.errors import InputError, InputTypeError
+from rnnc.runtime.state import StateLayout
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
 
@@ -80,10 +81,32 @@ def live_steps(sequence_length: Any, mask: Any, x: Tensor, time_axis: int) -> Te
     return steps.unsqueeze(1 - time_axis) < lengths.to(x.device).unsqueeze(time_axis)
 
 
-def state_leaf(value: Any, name: str, batch: int, width: int, device: torch.device, dtype: torch.dtype) -> Tensor:
-    tensor = floats(value, name, device, dtype)
-    if tensor.shape == (batch, width):
-        return tensor
-    if tensor.shape != (width,):
-        raise InputError(f"{name} must have shape [{batch}, {width}] or [{width}], but it has {list(tensor.shape)}")
-    return tensor.expand(batch, width)
+def _check_shape(x: Tensor, axes: tuple[str, ...], fits: bool) -> Tensor:
+    if x.dim() != len(axes) or not fits:
+        raise InputError(f"the input must have shape [{', '.join(axes)}], but it has {list(x.shape)}")
+    return x
+
+
+def features(value: Any, axes: tuple[str, ...], width: int, like: Tensor) -> Tensor:
+    x = floats(value, "the input", like.device, like.dtype)
+    return _check_shape(x, (*axes, str(width)), x.shape[-1:] == (width,))
+
+
+def token_ids(value: Any, axes: tuple[str, ...], device: torch.device) -> Tensor:
+    ids = integers(value, "the input (token ids)")
+    if isinstance(value, Tensor) and ids.device != device:
+        raise InputTypeError(f"the input must be on {device} like the model, but it is on {ids.device}")
+    return _check_shape(ids.to(device), axes, True)
+
+
+def state_leaves(state: Any, name: str, layout: StateLayout, batch: int, like: Tensor) -> list[Tensor | None]:
+    leaves = layout.flatten(state, name)
+    for position, (leaf, path, width) in enumerate(zip(leaves, layout.paths, layout.widths, strict=True)):
+        if leaf is None:
+            continue
+        leaf = floats(leaf, name + path, like.device, like.dtype)
+        if leaf.shape != (batch, width) and leaf.shape != (width,):
+            expected = f"[{batch}, {width}] or [{width}]"
+            raise InputError(f"{name}{path} must have shape {expected}, but it has {list(leaf.shape)}")
+        leaves[position] = leaf if leaf.dim() == 2 else leaf.expand(batch, width)
+    return leaves

@@ -108,7 +108,7 @@ def save(
         stored = _store(folder, "weights", "safetensors", _serialized(weights)) if weights else None
         manifest = {"rnnc_format": FORMAT, "name": Path(network.source.name).name, "model": network.name}
         manifest |= {"options": network.options, "spec": spec, "weights": stored}
-        _write(folder / MANIFEST, json.dumps(manifest, indent=2).encode() + b"\n")
+        write_whole(folder / MANIFEST, json.dumps(manifest, indent=2).encode() + b"\n")
         for file in folder.iterdir():
             if _OURS.fullmatch(file.name) and file.name not in (spec["file"], stored and stored["file"]):
                 file.unlink()
@@ -139,11 +139,12 @@ def _serialized(weights: Mapping[str, Tensor]) -> bytes:
 def _store(folder: Path, stem: str, extension: str, content: bytes) -> dict[str, str]:
     digest = hashlib.sha256(content).hexdigest()
     name = f"{stem}-{digest[:16]}.{extension}"
-    _write(folder / name, content)
+    write_whole(folder / name, content)
     return {"file": name, "sha256": digest}
 
 
-def _write(path: Path, content: bytes) -> None:
+def write_whole(path: Path, content: bytes) -> None:
+    """Replace `path` in one step, or not at all."""
     with _temporary(path.with_name(f".partial-{uuid.uuid4().hex}")) as partial:
         with partial.open("xb") as file:
             file.write(content)
@@ -165,4 +166,4 @@ def _write_kernels(folder: Path, listing: Listing) -> None:
         if re.fullmatch(r"\d+_\w+\.py", file.name):
             file.unlink()
     for name, kernel in listing.kernels().items():
-        _write(folder / name, kernel.source.encode())
+        write_whole(folder / name, kernel.source.encode())

@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch import Tensor
 
 from rnnc.ir import network as ir
-from rnnc.ir.source import Source
-from rnnc.language import check
 from rnnc.passes.pair_directions import pair_directions
 from rnnc.runtime.stages import Context, Scans, Stage, stateless, zero_padding
 from rnnc.runtime.state import StateLayout
@@ -16,8 +12,6 @@ from rnnc.runtime.weights import WeightTree
 
 
 class Dataflow:
-    """Never changes, so copies of a model share it. It pickles as its spec."""
-
     def __init__(self, network: ir.Network) -> None:
         self.network = network
         self.time_axis, self.per_step = int(not network.time_major), network.per_step
@@ -64,17 +58,6 @@ class Dataflow:
             for slot in spent:
                 del values[slot]
         return [values[slot] for slot in self.outputs]
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Dataflow:
-        return self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        network = self.network
-        return _from_spec, (network.source.name, network.source.text, network.name, network.options)
-
-
-def _from_spec(name: str, text: str, model: str, options: dict[str, ir.OptionValue]) -> Dataflow:
-    return Dataflow(check(Source(name, text), model, options))
 
 
 def _padding_could_reach_gradients(network: ir.Network) -> bool:

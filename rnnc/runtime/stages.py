@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import torch
@@ -44,7 +44,7 @@ class Scans:
     def __init__(self, scans: Sequence[ir.Scan], time_major: bool, weights: list[list[int]], states: list[range]):
         self.scans, self.digest, self.time_axis = scans, register(scans, time_major), int(not time_major)
         self.weights, self.states = weights, [list(positions) for positions in states]
-        self.noises = [[(n.width, n.p, n.per_sequence) for n in scan.cell.noises] for scan in scans]
+        self.noises = [[astuple(n) for n in scan.cell.noises] for scan in scans]
         self.is_noisy = any(self.noises)
         self.backward = [scan.backward for scan in scans]
         self.widths = [list(ir.leaves(scan.cell.state)) for scan in scans]
@@ -114,11 +114,13 @@ def stateless(layer: ir.Layer, weights: list[int], time_axis: int) -> Stage:
             return lambda context, sources: [zero_padding(sources[0], context.live)]
 
 
-def keep_mask(x: Tensor, time_axis: int, width: int, p: float, per_sequence: bool) -> Tensor:
+def keep_mask(x: Tensor, time_axis: int, width: int, p: float, per_sequence: bool, per_row: bool) -> Tensor:
     """Bool, for each row and step of `x`: false with chance `p`. It follows torch's generator for the device."""
     shape = [x.shape[0], x.shape[1], width]
     if per_sequence:
         shape[time_axis] = 1
+    if not per_row:
+        shape[1 - time_axis] = 1
     return (torch.rand(shape, dtype=torch.float32, device=x.device) >= p).expand(x.shape[0], x.shape[1], width)
 
 

@@ -63,13 +63,17 @@ class WeightTree:
             holder._names.append(last)
 
     def fetch(self, root: nn.Module) -> list[Tensor]:
-        """The current values, parametrizations applied. Kernels trust their shapes, so those are checked here."""
+        """The current values, parametrizations applied."""
         values: list[Tensor] = []
         for path in self._holders:
             holder = root
             for part in path:
                 holder = holder._modules[part]  # type: ignore[assignment]
             values += holder()
+        return self.checked(values)
+
+    def checked(self, values: list[Tensor]) -> list[Tensor]:
+        """Kernels trust the shapes, dtypes and devices of weights, so no call may go round this."""
         for name, shape, value in zip(self.names, self._shapes, values, strict=True):
             if value.shape != shape:
                 raise InputError(f"the weight {name} must have shape {list(shape)}, but it has {list(value.shape)}")

@@ -6,13 +6,15 @@ for each batch row, which stays in cache. Sizes and offsets count floats.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from itertools import pairwise
 
 from rnnc.backends.cpu.machine import Machine
+from rnnc.backends.cpu.tiles import tile_vectors
 from rnnc.ir.graph import Node, locate, walk
 from rnnc.ir.step import LIVE
-from rnnc.passes.plan import ceil_div, power_of_two, round_up
+from rnnc.passes.plan import round_up
 from rnnc.passes.split_gates import COLLECTIVES, GateLoop
 
 LINE = 16
@@ -138,10 +140,10 @@ class Layout:
         for row in range(block.row, block.row + len(node.args) * depth, depth):
             places = [locate(matrix, row, block.column + gate * width, depth, width) for gate in range(block.gates)]
             sources.append([Source(home, top * home.type.width + left, flip) for home, top, left, flip in places])
-        panel = self.lanes * min(_VECTORS // power_of_two(block.gates), power_of_two(ceil_div(width, self.lanes)))
+        panel = self.lanes * tile_vectors(width, self.lanes, _VECTORS // block.gates)
         heads = block.heads if width // block.heads % self.lanes == 0 else 1
         while heads > 1 and width // heads % panel:
-            panel //= 2
+            panel -= self.lanes
         ports = [arg.attrs[0] for arg in node.args if arg.op == "load"]
         is_run = all(b.index == a.index and b.offset == a.offset + depth for a, b in pairwise(ports))
         early = len(ports) == len(node.args) and is_run
@@ -155,7 +157,7 @@ class Layout:
 
     def grain(self, width: int) -> int:
         """Threads that share a row own multiples of this many units."""
-        return max([LINE, *(product.panel for product in self.products.values() if product.width == width)])
+        return math.lcm(LINE, *(product.panel for product in self.products.values() if product.width == width))
 
     @property
     def can_share_rows(self) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 from rnnc.backends.cpu import machine as machines
 from rnnc.backends.cpu.builder import INDEX, POINTER, Arguments, Code, Value, allocation, ceil_div, run_team
 from rnnc.backends.cpu.machine import Machine, Native, compile_module, has_thread_pool
-from rnnc.backends.cpu.tiles import accumulate, each_tile, pack_strip, zero_tile
+from rnnc.backends.cpu.tiles import accumulate, each_tile, pack_strip, tile_vectors, zero_tile
 from rnnc.backends.torch import support
 
 _WORDS = (
@@ -26,16 +26,15 @@ _WORDS = (
     "out",
     "threads",
 )
-_VECTORS = 4
-_DEPTH, _COLUMNS, _ROWS = 128, 512, 96
-"""Block sizes: a panel of the right matrix stays in L1, and a block of it in L2."""
+_DEPTH, _COLUMNS, _ROWS = 256, 384, 96
+"""Block sizes: a packed block of the right matrix and one of the left fit L2 together."""
 _WORK_PER_THREAD = 1 << 20
 
 
-def module_text(machine: Machine, pool: bool) -> str:
+def module_text(machine: Machine, vectors: int, pool: bool) -> str:
     module = ir.Module("matmul")
     worker = Code(module, machine, "matmul.worker", [POINTER, INDEX, INDEX, POINTER])
-    _emit_worker(worker)
+    _emit_worker(worker, vectors)
     code = Code(module, machine, "matmul", [POINTER], INDEX)
     threads = Arguments(code, _WORDS).number("threads")
     with allocation(code, threads * (_DEPTH * _COLUMNS)) as scratch:
@@ -44,13 +43,13 @@ def module_text(machine: Machine, pool: bool) -> str:
     return str(module)
 
 
-def _emit_worker(code: Code) -> None:
+def _emit_worker(code: Code, vectors: int) -> None:
     words, (_, thread, threads, scratch) = Arguments(code, _WORDS), code.parameters
     rows, depth, columns, row_stride, k_stride, stride = map(
         words.number, (*_WORDS[:3], "row_stride", "k_stride", "stride")
     )
     left, right, out = map(words.pointer, ("left", "right", "out"))
-    panel, packed = _VECTORS * code.lanes, scratch.at(thread * (_DEPTH * _COLUMNS))
+    panel, packed = vectors * code.lanes, scratch.at(thread * (_DEPTH * _COLUMNS))
     # Threads share out the longer side, so that each sum is made by one thread, in one order.
     by_rows, panels = rows > columns, ceil_div(columns, panel)
     first_row, last_row = (by_rows.select(rows * n // threads, whole) for n, whole in ((thread, 0), (thread + 1, rows)))
@@ -70,20 +69,20 @@ def _emit_worker(code: Code) -> None:
                         pack_strip(code, False, target, panel, right.at(k * stride + n), stride, size, columns - n)
 
         def multiply(top: Value, column: Value) -> None:
-            weights = [packed.at((column - start) * _DEPTH + v * code.lanes) for v in range(_VECTORS)]
+            weights = [packed.at((column - start) * _DEPTH + v * code.lanes) for v in range(vectors)]
 
             def tile(first: Value, height: int) -> None:
                 operands = [left.at((top + first + r) * row_stride + k * k_stride) for r in range(height)]
-                zeros = zero_tile(code, height, _VECTORS)
-                sums = accumulate(code, zeros, operands, weights, size, k_stride, [panel] * _VECTORS)
-                for v in range(_VECTORS):
+                zeros = zero_tile(code, height, vectors)
+                sums = accumulate(code, zeros, operands, weights, size, k_stride, [panel] * vectors)
+                for v in range(vectors):
                     n = column + v * code.lanes
                     mask, earlier = code.first_lanes(columns - n), code.first_lanes((k > 0).select(columns - n, 0))
                     for r in range(height):
                         target = out.at((top + first + r) * columns + n)
                         code.store(sums[r][v] + code.load(target, earlier), target, mask)
 
-            each_tile(code, (last_row - top).at_most(_ROWS), code.machine.tile_rows(_VECTORS), tile)
+            each_tile(code, (last_row - top).at_most(_ROWS), code.machine.tile_rows(vectors), tile)
 
         code.each("pack", start, stop, panel, pack)
         code.each(
@@ -101,8 +100,8 @@ def _emit_worker(code: Code) -> None:
 
 
 @cache
-def _native(machine: Machine) -> Native:
-    return compile_module(module_text(machine, has_thread_pool()), machine)("matmul")
+def _native(machine: Machine, vectors: int) -> Native:
+    return compile_module(module_text(machine, vectors, has_thread_pool()), machine)("matmul")
 
 
 def _multiply(left: Tensor, right: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -111,7 +110,11 @@ def _multiply(left: Tensor, right: Tensor, shape: tuple[int, ...]) -> Tensor:
     transposed, out = right.stride(1) != 1, left.new_empty(shape)
     threads = max(1, min(torch.get_num_threads(), rows * depth * columns // _WORK_PER_THREAD))
     operands = (left.data_ptr(), *left.stride(), right.data_ptr(), right.stride(int(transposed)), transposed)
-    if _native(machines.host())(struct.pack("11q", rows, depth, columns, *operands, out.data_ptr(), threads)):
+    machine = machines.host()
+    assert machine is not None
+    if _native(machine, tile_vectors(columns, machine.lanes, 4))(
+        struct.pack("11q", rows, depth, columns, *operands, out.data_ptr(), threads)
+    ):
         raise MemoryError("rnnc could not allocate scratch memory")
     return out
 

@@ -15,6 +15,12 @@ Tile = list[list[Value]]
 """Accumulators, by row and then by vector."""
 
 
+def tile_vectors(width: int, lanes: int, most: int) -> int:
+    """How many vectors wide a tile should be: `most`, unless one fewer saves padding."""
+    needed = -(-width // lanes)
+    return min(needed, most - 1 if most == 4 and -needed % 3 < -needed % 4 - needed // 24 else most)
+
+
 def zero_tile(code: Code, rows: int, vectors: int) -> Tile:
     return [[code.vector(0)] * vectors for _ in range(rows)]
 

@@ -1,0 +1,139 @@
+"""Calling a network with weights that someone else holds."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from rnnc.backends.select import choose
+from rnnc.errors import InputError, InputTypeError
+from rnnc.ir.network import Network, OptionValue
+from rnnc.ir.source import Source
+from rnnc.language import check
+from rnnc.runtime import arguments
+from rnnc.runtime.autograd import is_transformed
+from rnnc.runtime.dataflow import Dataflow
+from rnnc.runtime.explain import explain_call
+from rnnc.runtime.stages import Context
+
+if TYPE_CHECKING:
+    from rnnc.runtime.express import Express
+
+
+class Bound(NamedTuple):
+    """What the holder of the weights brings to a call."""
+
+    weights: list[Tensor]
+    training: bool
+    backend: str = "auto"
+    precision: str = "auto"
+    packed: dict[Any, Any] | None = None
+    """For frozen weights: whatever has been made of them."""
+
+    def context(self, states: list[Tensor | None], live: Any, reset: Any, all_states: bool = False) -> Context:
+        packed = None if torch.compiler.is_compiling() else self.packed
+        return Context(
+            self.weights, states, live, reset, all_states, self.training, self.backend, self.precision, packed
+        )
+
+
+class Engine:
+    """Holds nothing of any one model, so copies of a model share it. It pickles as its spec."""
+
+    def __init__(self, network: Network) -> None:
+        self.flow = Dataflow(network)
+        self._axes = ("T", "B") if network.time_major else ("B", "T")
+        self._express: dict[bool, Express | None] = {}
+
+    def sequence(
+        self, bound: Bound, inputs: Any, sequence_length: Any, state: Any, mask: Any, reset: Any, all_states: bool
+    ) -> tuple[Any, Any]:
+        flow = self.flow
+        if sequence_length is None and mask is None and reset is None and not all_states:
+            if results := self._short_cut(bound, False, inputs, state):
+                return results
+        elif state is None and _looks_like_state(sequence_length):
+            raise InputTypeError("the second argument is sequence_length: pass a state as `initial_state=...`")
+        x = self._input(inputs, bound.weights, self._axes)
+        live = arguments.live_steps(sequence_length, mask, x, flow.time_axis)
+        reset = None if reset is None else arguments.flags(reset, "reset", tuple(x.shape[:2]), x.device)
+        context = bound.context(self._states(state, "initial_state", x, bound.weights), live, reset, bool(all_states))
+        outputs = flow.run(x, context)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs), flow.state.nest(iter(context.states))
+
+    def step(self, bound: Bound, inputs: Any, state: Any, reset: Any) -> tuple[Tensor, Any]:
+        flow = self.flow
+        if flow.backward_paths:
+            raise InputError(f"step() cannot run {flow.backward_paths[0]}, which reads the sequence backward")
+        if reset is None and (results := self._short_cut(bound, True, inputs, state)):
+            return results
+        x = self._input(inputs, bound.weights, ("B",))
+        if reset is not None:
+            reset = arguments.flags(reset, "reset", (x.shape[0],), x.device).unsqueeze(flow.time_axis)
+        x = x.unsqueeze(flow.time_axis)
+        context = bound.context(self._states(state, "state", x, bound.weights), None, reset)
+        (output,) = flow.run(x, context)
+        return output.squeeze(flow.time_axis) if flow.per_step else output, flow.state.nest(iter(context.states))
+
+    def explain(self, bound: Bound, inputs: Any, sequence_length: Any, mask: Any, reset: Any) -> str:
+        x = self._input(inputs, bound.weights, self._axes)
+        live = arguments.live_steps(sequence_length, mask, x, self.flow.time_axis)
+        return explain_call(self.flow, x, bound.context([], live, reset))
+
+    def _short_cut(self, bound: Bound, one_step: bool, inputs: Any, state: Any) -> tuple[Any, Any] | None:
+        weights, training, backend, _, packed = bound
+        if torch.compiler.is_compiling() or torch._C._is_any_autocast_enabled() or is_transformed():
+            return None
+        if backend not in ("auto", "cpu") or (training and self.flow.is_noisy):
+            return None
+        built = self._express if packed is None else packed
+        if packed is None:
+            if torch.is_grad_enabled() or not _are_native(weights):
+                return None
+            weights = [weight.contiguous() for weight in weights]
+        if one_step not in built:
+            built[one_step] = None
+            if _are_native(weights):
+                from rnnc.runtime.express import build_express
+
+                built[one_step] = build_express(self.flow, one_step, None if packed is None else weights)
+        express = built[one_step]
+        return express(inputs, state, weights) if express else None
+
+    def _input(self, inputs: Any, weights: list[Tensor], axes: tuple[str, ...]) -> Tensor:
+        like = weights[0] if weights else arguments.as_tensor(inputs, "the input")
+        if self.flow.ids:
+            return arguments.token_ids(inputs, axes, like.device)
+        return arguments.features(inputs, axes, self.flow.input_width, like)
+
+    def _states(self, state: Any, name: str, x: Tensor, weights: list[Tensor]) -> list[Tensor | None]:
+        batch = x.shape[1 - self.flow.time_axis]
+        return arguments.state_leaves(state, name, self.flow.state, batch, weights[0] if weights else x)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Engine:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        network = self.flow.network
+        return _from_spec, (network.source.name, network.source.text, network.name, network.options)
+
+
+def _from_spec(name: str, text: str, model: str, options: dict[str, OptionValue]) -> Engine:
+    return Engine(check(Source(name, text), model, options))
+
+
+def _are_native(weights: list[Tensor]) -> bool:
+    """Whether the native CPU backend would take these."""
+    if not weights or type(weights[0]) not in (Tensor, nn.Parameter):
+        return False
+    return choose("auto", weights[0].device, weights[0].dtype)[0] == "cpu"
+
+
+def _looks_like_state(value: Any) -> bool:
+    """PyTorch's RNNs take the state second, so this slip is common."""
+    if isinstance(value, Tensor):
+        return value.dim() > 1 and value.is_floating_point()
+    items = value if isinstance(value, tuple) else ()
+    return any(isinstance(item, tuple) or (isinstance(item, Tensor) and item.dim() > 0) for item in items)

@@ -1,0 +1,75 @@
+"""rnnc.nn against torch.nn."""
+
+import copy
+import itertools
+import pickle
+
+import pytest
+import torch
+from support import assert_near, gradients
+from torch import nn
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
+
+import rnnc
+
+pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
+KINDS = [("LSTM", {}), ("LSTM", {"proj_size": 3}), ("GRU", {}), ("RNN", {}), ("RNN", {"nonlinearity": "relu"})]
+# float64 runs on the PyTorch backend, which compiles nothing, so it takes the whole product of the options.
+OPTIONS = [*itertools.product([torch.float64], [1, 2], *[[False, True]] * 3), (torch.float32, 2, True, True, False)]
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype, layers, bias, batch_first, both", OPTIONS)
+@pytest.mark.parametrize("kind, extra", KINDS)
+def test_every_option_and_kind_of_input(kind, extra, dtype, layers, bias, batch_first, both, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "ieee")
+    modules = []
+    for library in (rnnc.nn, nn):
+        torch.manual_seed(0)
+        options = {"bias": bias, "batch_first": batch_first, "bidirectional": both, "device": DEVICE, "dtype": dtype}
+        modules.append(getattr(library, kind)(5, 5, layers, **options, **extra))
+    torch.testing.assert_close(*(module.state_dict() for module in modules), rtol=0, atol=0)
+    x = torch.randn(3, 3, 5, device=DEVICE, dtype=dtype, requires_grad=True)
+    makers = [
+        lambda: x,
+        lambda: x[0],
+        lambda: pack_padded_sequence(x, [3, 2, 2], batch_first),
+        lambda: pack_padded_sequence(x, [1, 3, 2], batch_first, enforce_sorted=False),
+    ]
+    for make in makers:
+        state = rnnc.map_state(lambda leaf: torch.randn_like(leaf).requires_grad_(), modules[1](make())[1])
+        for hx in (None, state):
+            results = []
+            for module in modules:
+                y, final = module(make(), hx)
+                assert isinstance(y, PackedSequence) == isinstance(make(), PackedSequence)
+                values = [nn.utils.rnn.pad_packed_sequence(y)[0] if isinstance(y, PackedSequence) else y, final]
+                results.append([values, gradients(values, [x, hx, *module.parameters()])])
+            assert_near(*results, 2e-5)
+        with torch.no_grad():
+            assert_near(modules[0](make(), state)[1], results[1][0][1], 2e-5)
+
+
+def test_dropout_acts_between_layers_in_training_only():
+    peer, x = nn.GRU(3, 4, 2, dropout=1.0), torch.randn(5, 2, 3)
+    ours = rnnc.nn.convert(copy.deepcopy(peer))
+    assert_near(ours(x), peer(x), 1e-5)
+    assert_near(ours.eval()(x), peer.eval()(x), 1e-5)
+
+
+def test_convert_keeps_parameters_and_leaves_subclasses_alone():
+    class Custom(nn.GRU):
+        pass
+
+    model = nn.ModuleDict({"rnn": nn.LSTM(3, 4), "custom": Custom(3, 4)})
+    before, x = list(model.parameters()), torch.randn(5, 2, 3)
+    want = model.rnn(x)
+    assert rnnc.nn.convert(model) is model and type(model.rnn) is rnnc.nn.LSTM and type(model.custom) is Custom
+    assert all(a is b for a, b in zip(model.parameters(), before, strict=True))
+    assert_near([model.rnn(x), pickle.loads(pickle.dumps(model.rnn))(x)], [want, want], 1e-5)
+
+
+def test_a_wrong_state_is_an_error():
+    with pytest.raises(rnnc.InputError, match=r"\[\[1, 2, 4\], \[1, 2, 4\]\], but it has \[\[1, 3, 4\]"):
+        rnnc.nn.LSTM(3, 4)(torch.zeros(5, 2, 3), (torch.zeros(1, 3, 4),) * 2)
