@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from rnnc.backends.source import indent
-from rnnc.backends.triton.emit import Kernel, kernel_for
+from rnnc.backends.triton.emit import Choice, Kernel, kernel_for
 from rnnc.ir.network import Network, Scan
 from rnnc.ir.printer import format_program
 from rnnc.ir.step import INPUT, weight_key
@@ -25,6 +25,7 @@ class Setting:
     arithmetic: Arithmetic = field(default_factory=lambda: Arithmetic("float32"))
     masked: bool = False
     training: bool = False
+    gluon: bool = False
 
     def variant(self, scan: Scan) -> Variant:
         gradients = frozenset([INPUT, *map(weight_key, range(len(scan.weights)))])
@@ -51,7 +52,9 @@ class Listing:
 
     def _plan(self, launch: Launch) -> Kernel | Unplannable:
         try:
-            return kernel_for(launch, self.setting.batch, self.setting.device, self.setting.arithmetic)
+            return kernel_for(
+                launch, self.setting.batch, self.setting.device, self.setting.arithmetic, Choice(self.setting.gluon)
+            )
         except Unplannable as error:
             return error
 

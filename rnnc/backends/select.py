@@ -13,7 +13,7 @@ from rnnc.passes.launch import Launch
 from rnnc.passes.plan import Arithmetic
 from rnnc.passes.split_gates import Unplannable
 
-BACKENDS = ("auto", "triton", "cpu", "torch")
+BACKENDS = ("auto", "triton", "gluon", "cpu", "torch")
 PRECISIONS = ("auto", "ieee")
 
 
@@ -34,7 +34,7 @@ def uses_tf32(precision: str, device: torch.device, dtype: torch.dtype) -> bool:
     return bool(torch.backends.cudnn.rnn.fp32_precision == "tf32")  # type: ignore[attr-defined]
 
 
-def _triton_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+def triton_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     if dtype not in (torch.float32, torch.bfloat16, torch.float16):
         return f"the Triton kernels do not compute in {dtype_name(dtype)}"
     if find_spec("triton") is None:
@@ -48,6 +48,14 @@ def _triton_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
         return "the Triton kernels need an NVIDIA GPU of compute capability 8.0 or newer"
     return None
+
+
+def _gluon_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+    if obstacle := triton_obstacle(device, dtype):
+        return obstacle
+    from rnnc.backends.triton.run import interpreted
+
+    return "Gluon has no interpreter" if interpreted() else None
 
 
 def _cpu_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
@@ -64,9 +72,8 @@ def _cpu_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
 def choose(requested: str, device: torch.device, dtype: torch.dtype) -> tuple[str, str]:
     """The backend and the reason for it."""
     backend = requested if requested != "auto" else "triton" if device.type == "cuda" else "cpu"
-    obstacle = (
-        None if backend == "torch" else (_triton_obstacle if backend == "triton" else _cpu_obstacle)(device, dtype)
-    )
+    obstacles = {"triton": triton_obstacle, "gluon": _gluon_obstacle, "cpu": _cpu_obstacle}
+    obstacle = obstacles[backend](device, dtype) if backend in obstacles else None
     if obstacle is None:
         return backend, f"the model is {dtype_name(dtype)} on {device}" if requested == "auto" else "it was asked for"
     if requested != "auto":
@@ -92,7 +99,7 @@ class Runners:
         backend, reason = choose(requested, device, dtype)
         if not shape[0] * shape[1]:
             backend, reason = "torch", "the input is empty"
-        batch = shape[1 - self.launch.time_axis] if backend == "triton" else 0
+        batch = shape[1 - self.launch.time_axis] if backend in ("triton", "gluon") else 0
         key = (backend, reason, batch, device, dtype, uses_tf32(precision, device, dtype))
         if key not in self._built:
             self._built[key] = self._build(*key)
@@ -108,11 +115,13 @@ class Runners:
                 from rnnc.backends.cpu.run import CpuRunner
 
                 return CpuRunner(self.launch), f"cpu, because {reason}"
-            if backend == "triton":
+            if backend in ("triton", "gluon"):
                 from rnnc.backends.triton.run import TritonRunner
 
                 arithmetic = Arithmetic(dtype_name(dtype), ieee=cuda_precision == "ieee")
-                return TritonRunner(self.launch, batch, device, arithmetic, cuda_precision), f"triton, because {reason}"
+                return TritonRunner(
+                    self.launch, batch, device, arithmetic, cuda_precision, backend == "gluon"
+                ), f"{backend}, because {reason}"
         except Unplannable as error:
             reason = str(error)
             _warn_once(f"rnnc runs a layer on the slower PyTorch backend, because {reason}")

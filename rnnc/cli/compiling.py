@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from rnnc.cli.options import Batch, Dtype, ModelName, Settings, Spec, Weights, parse_settings
+from rnnc.cli.options import Batch, Dtype, ModelName, Settings, Spec, Steps, Weights, parse_settings
 from rnnc.errors import BackendError, FileError
 from rnnc.ir.network import Network
 from rnnc.language import declared_options
@@ -31,10 +31,12 @@ class Emit(StrEnum):
     ir = "ir"
     triton = "triton"
     ptx = "ptx"
+    llvm = "llvm"
 
 
 Target = Annotated[str | None, typer.Option(help=f"The GPU to plan for: {', '.join(TARGETS)}.")]
 Masked = Annotated[bool, typer.Option("--masked", help="Plan for calls with sequence lengths or a mask.")]
+Gluon = Annotated[bool, typer.Option("--gluon", help="Plan as backend=gluon does.")]
 Training = Annotated[bool, typer.Option("--training", help="Plan the backward pass too.")]
 
 
@@ -64,12 +66,13 @@ def explain(
     dtype: Dtype = Dtype.float32,
     masked: Masked = False,
     training: Training = False,
+    gluon: Gluon = False,
     svg: Annotated[Path | None, typer.Option(help="Also draw the model and its cells' phases in this file.")] = None,
 ) -> None:
     """Show a model's shapes, and how its time loops would run on a GPU."""
     network = artifact.open_path(spec).check(model, parse_settings(settings))
     print(summarize(network))
-    print(Listing(network, _setting(target, batch, dtype, masked, training)).plan())
+    print(Listing(network, _setting(target, batch, dtype, masked, training, gluon)).plan())
     if svg:
         if svg.suffix != ".svg":
             raise FileError(f"--svg takes a .svg file, but it got {svg}")
@@ -90,16 +93,25 @@ def compile_spec(
     dtype: Dtype = Dtype.float32,
     masked: Masked = False,
     training: Training = False,
+    gluon: Gluon = False,
+    tune: Annotated[
+        bool, typer.Option("--tune", help="Time the best few plans on this GPU, and keep the fastest.")
+    ] = False,
+    steps: Steps = 256,
     emit: Annotated[Emit | None, typer.Option(help="Print this stage and write nothing.")] = None,
 ) -> None:
     """Check and plan a spec, and write a .rnnc folder. With --target, also build the GPU binaries. Needs no GPU."""
     stored = artifact.open_path(spec)
     network = stored.check(model, parse_settings(settings))
-    listing = Listing(network, _setting(target, batch, dtype, masked, training))
+    listing = Listing(network, _setting(target, batch, dtype, masked, training, gluon))
     if emit is Emit.ir:
         print(listing.ir())
     elif emit is Emit.triton:
         print("\n\n".join(kernel.source for kernel in listing.kernels().values()), end="")
+    elif emit is Emit.llvm:
+        from rnnc.backends.cpu.run import llvm_source
+
+        print("\n".join(llvm_source(launch) for launch in dict.fromkeys(entry.launch for entry in listing.entries)))
     elif emit is Emit.ptx:
         print("\n".join(binary.ptx for binary in _build(listing).values()))
     else:
@@ -111,13 +123,20 @@ def compile_spec(
         print(listing.plan())
         for name, binary in binaries.items():
             print(f"built {name}: {binary}")
+        if tune:
+            from rnnc.bench.tune import tune as search
+
+            for line in search(listing, steps):
+                print(line, flush=True)
         print(f"wrote {output}, {'with' if values else 'without'} weights")
 
 
-def _setting(target: str | None, batch: int, dtype: Dtype, masked: bool, training: bool) -> Setting:
+def _setting(target: str | None, batch: int, dtype: Dtype, masked: bool, training: bool, gluon: bool) -> Setting:
     if target is not None and target not in TARGETS:
         raise BackendError(f"there is no target {target!r}: choose from {', '.join(TARGETS)}")
-    return Setting(TARGETS[target] if target else Setting.device, batch, Arithmetic(dtype.value), masked, training)
+    return Setting(
+        TARGETS[target] if target else Setting.device, batch, Arithmetic(dtype.value), masked, training, gluon
+    )
 
 
 def _build(listing: Listing) -> dict[str, Binary]:

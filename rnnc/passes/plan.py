@@ -82,6 +82,9 @@ class LoopPlan:
     """Whether each part is a head of block-diagonal products, and so needs no other part's units."""
     scan: int = 0
     """How many steps are taken at once by a parallel scan, if any."""
+    in_registers: bool = False
+    """Whether weights are held in registers, and parts poll on the data after `delay` cycles."""
+    delay: int = 0
 
     def owned(self, width: int) -> int:
         """How many units a part owns, which is less than its block where heads are no power of two."""
@@ -138,13 +141,18 @@ _THREADS_TO_FILL = 512
 _SCAN_STEPS, _SCAN_UNITS = 64, 16
 
 
-def plan_launch(loops: Sequence[GateLoop], batch: int, device: Device, arithmetic: Arithmetic) -> tuple[LoopPlan, ...]:
-    """Plans for loops that run side by side in one launch, each on its share of the processors."""
+def plan_launch(
+    loops: Sequence[GateLoop], batch: int, device: Device, arithmetic: Arithmetic, rank: int = 0
+) -> tuple[LoopPlan, ...]:
+    """Plans for loops that run side by side in one launch, each on its share of the processors.
+
+    With a `rank`, those that are that many places behind the cheapest.
+    """
     share = replace(device, processors=max(1, device.processors // len(loops)))
-    return tuple(_plan_loop(loop, batch, share, arithmetic) for loop in loops)
+    return tuple(_plan_loop(loop, batch, share, arithmetic, rank) for loop in loops)
 
 
-def _plan_loop(loop: GateLoop, batch: int, device: Device, arithmetic: Arithmetic) -> LoopPlan:
+def _plan_loop(loop: GateLoop, batch: int, device: Device, arithmetic: Arithmetic, rank: int) -> LoopPlan:
     widest = loop.widths[0]
     for node in loop.products:
         if len(node.args) * node.args[0].type.width * node.attrs[0].gates * node.type.width > _MAX_WEIGHTS:
@@ -156,10 +164,10 @@ def _plan_loop(loop: GateLoop, batch: int, device: Device, arithmetic: Arithmeti
         units = min(power_of_two(widest), 128)
         parts = ceil_div(widest, units)
         return LoopPlan(128 // units, parts, _blocks(loop, parts, 1), 4, 0)
-    best = min(_candidates(loop, batch, device, arithmetic), key=lambda pair: pair[0], default=None)
-    if best is None:
+    ranked = sorted(_candidates(loop, batch, device, arithmetic), key=lambda pair: pair[0])
+    if not ranked:
         raise Unplannable(f"a step does not fit the memory on the chip of {device.name}", loop.phases[0][0].span)
-    return best[1]
+    return ranked[min(rank, len(ranked) - 1)][1]
 
 
 def _blocks(loop: GateLoop, parts: int, least: int) -> tuple[tuple[int, int], ...]:
@@ -228,7 +236,7 @@ def _product(node: Node, plan: LoopPlan, arithmetic: Arithmetic, operand_bytes: 
     split = plan.warps if is_narrow and depth >= 16 * plan.warps and not arithmetic.ieee else 1
     depth = round_up(depth, max(16 * split, power_of_two(depth) // 8))
     largest = max(16 * split, operand_bytes // (max(plan.rows, 16) * arithmetic.bytes))
-    return ProductPlan(gates, pitch, depth, _chunks(depth, largest), 0, flip, split)
+    return ProductPlan(gates, pitch, depth, chunks(depth, largest), 0, flip, split)
 
 
 def _streamed(
@@ -240,11 +248,11 @@ def _streamed(
         return whole
     depth = round_up(whole.pitch * len(node.args), stream)
     # One held chunk: each waits for its operand in turn and takes registers, while the stream is pipelined.
-    held = _chunks(int(depth * kept) // stream * stream, max(stream, whole.held[0]))[:1]
+    held = chunks(int(depth * kept) // stream * stream, max(stream, whole.held[0]))[:1]
     return replace(whole, depth=depth, held=held, stream=stream)
 
 
-def _chunks(total: int, largest: int) -> tuple[int, ...]:
+def chunks(total: int, largest: int) -> tuple[int, ...]:
     """`total` as a sum of powers of two, since Triton's tiles have no other sizes."""
     rest = total % largest
     return (largest,) * (total // largest) + tuple(1 << n for n in reversed(range(rest.bit_length())) if rest >> n & 1)

@@ -18,6 +18,7 @@ from rnnc.backends.cpu.layout import SIZES, Layout
 from rnnc.backends.cpu.machine import Machine, Native, compile_module, has_thread_pool
 from rnnc.backends.runner import Packed
 from rnnc.backends.torch.run import HostRunner
+from rnnc.errors import BackendError
 from rnnc.ir.step import Program
 from rnnc.passes.hoist import around
 from rnnc.passes.keep_input_products import keep_input_products
@@ -134,3 +135,12 @@ class CpuRunner(HostRunner):
     def _loops(self, like: Tensor, packed: Packed, *inputs: Tensor | None) -> list[Tensor]:
         remaining = iter(inputs)
         return [output for loop in self.loops for output in loop(like, list(islice(remaining, loop.arity)), packed)]
+
+
+def llvm_source(launch: Launch) -> str:
+    """For people to read: each loop's module, for this processor."""
+    if machines.host() is None:
+        raise BackendError("the native CPU code needs AVX2 or NEON")
+    return "\n".join(
+        module_text(loop.layout, loop.machine, Form(), has_thread_pool()) for loop in CpuRunner(launch).loops
+    )

@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.experimental.gluon._runtime import GluonASTSource
 
 from rnnc.backends.source import load
 from rnnc.backends.triton.emit import Kernel
@@ -34,9 +35,12 @@ class Binary:
 def build(kernel: Kernel, device: Device) -> Binary:
     if triton.knobs.runtime.interpret:
         raise BackendError("Triton cannot build GPU binaries while TRITON_INTERPRET is set: unset it")
-    # As at run time, where every pointer comes from PyTorch's allocator.
+    # What Triton infers at run time, where pointers come from PyTorch's allocator, so that it finds this binary.
     aligned = {(n,): [["tt.divisibility", 16]] for n, type in enumerate(kernel.signature.values()) if "*" in type}
-    source = ASTSource(load(kernel.source)[kernel.name], kernel.signature, {"TOGETHER": True}, aligned)
+    aligned[(len(kernel.signature) - 1,)] = []
+    source = (GluonASTSource if kernel.is_gluon else ASTSource)(
+        load(kernel.source)[kernel.name], kernel.signature, {"TOGETHER": True}, aligned
+    )
     compiled = triton.compile(source, GPUTarget("cuda", device.capability, 32), kernel.options(together=True))
     with TemporaryDirectory() as folder:
         path = Path(folder, "kernel.cubin")

@@ -1,7 +1,7 @@
 """One planned loop as a Triton function. Imports no Triton."""
 
 from collections.abc import Iterable, Iterator
-from itertools import accumulate
+from itertools import accumulate, chain
 
 from rnnc.backends.source import Writer, indent, tuple_of
 from rnnc.backends.triton.layout import Layout
@@ -14,6 +14,17 @@ from rnnc.passes.split_gates import COLLECTIVES, Port
 HELPERS = {
     "activations": ("expm1", "maximum", "minimum", "relu", "sigmoid", "softplus", "tanh"),
     "exchange": ("arrive", "region", "sum_parts", "variance_parts", "wait"),
+    "gluon": (
+        "add_product",
+        "along",
+        "cell_layout",
+        "collect",
+        "from_registers",
+        "hold_weights",
+        "no_shares",
+        "publish",
+        "to_gates",
+    ),
     "scan": ("scan_states",),
     "product": ("gates", "load_operand", "load_weights", "multiply", "stream", "weight_columns"),
 }
@@ -22,7 +33,7 @@ SCALARS = ("batch", "length", "first", "last")
 RESERVED = (
     *(name for names in HELPERS.values() for name in names),
     *SCALARS,
-    *("triton", "tl", "program", "tiles", "scratch", "REVERSE", "TOGETHER"),
+    *("triton", "tl", "gluon", "gl", "CELL", "program", "tiles", "scratch", "REVERSE", "TOGETHER"),
     *("part", "tile", "lane", "rows", "real", "origin", "at", "hop", "step", "more", "slot", "counter", "arrivals"),
 )
 TRITON_TYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
@@ -34,6 +45,8 @@ def _plus(offset: int) -> str:
 
 class LoopEmitter:
     """`parameters` maps the names of a loop's own parameters to their Triton types, and `body` is its code."""
+
+    decorator = "triton.jit"
 
     def __init__(self, layout: Layout, time_major: bool) -> None:
         self.layout, self.time_major = layout, time_major
@@ -86,7 +99,13 @@ class LoopEmitter:
             (self.plan.scan or self.plan.rows) if node.type.per_row else 1,
             self.plan.block(node.type.width) if node.type.shape else 1,
         )
-        return f"(tl.zeros({shape}, tl.float32) + ({{0}}))"
+        return f"({self._zeros(shape)} + ({{0}}))"
+
+    def _zeros(self, shape: tuple[int, int]) -> str:
+        return f"tl.zeros({shape}, tl.float32)"
+
+    def _along(self, axis: int, size: int) -> str:
+        return f"tl.arange(0, {size}){'[None, :]' if axis else '[:, None]'}"
 
     def _in_width(self, width: int) -> str:
         """The test for units that exist, or nothing where all do."""
@@ -109,7 +128,7 @@ class LoopEmitter:
         """What does not depend on the rows: the program's units and its weights."""
         yield f"part = program % {self.plan.parts}"
         for width, units in self.units.items():
-            yield f"{units} = part * {self.plan.owned(width)} + tl.arange(0, {self.plan.block(width)})[None, :]"
+            yield f"{units} = part * {self.plan.owned(width)} + {self._along(1, self.plan.block(width))}"
         for node in self.nodes:
             if node.op == "load" and not node.type.per_row:
                 pointer = self.reads[node.attrs[0].index]
@@ -120,24 +139,30 @@ class LoopEmitter:
                 yield f"{self.writer.bind(node)} = tl.load({pointer}).to(tl.float32)"
         yield from self.writer.statements(node for node in self.nodes if not node.type.per_row)
         for node, product in self.layout.products.items():
-            width, stem = node.type.width, node.name or "product"
-            columns = self.columns[node] = self.names.fresh(f"{stem}_columns")
-            sizes = f"GATES={product.gates}, BLOCK={self.plan.block(width)}, UNITS={self.layout.units(width)}"
-            form = f"DEPTH={product.depth}, FLIP={product.flip}"
-            yield f"{columns} = weight_columns({self.packed[node]}, part, {sizes}, {form})"
-            self.held[node] = [self.names.fresh(f"{stem}_weights") for _ in product.held]
-            for name, start, size in zip(
-                self.held[node], accumulate(product.held, initial=0), product.held, strict=False
-            ):
-                yield f"{name} = load_weights({columns}, {start}, {size}, {_form(product)})"
+            self.held[node] = [self.names.fresh(f"{node.name or 'product'}_weights") for _ in product.held]
+            yield from self._hold(node)
+
+    def _hold(self, node: Node) -> Iterator[str]:
+        product, width = self.layout.products[node], node.type.width
+        columns = self.columns[node] = self.names.fresh(f"{node.name or 'product'}_columns")
+        sizes = f"GATES={product.gates}, BLOCK={self.plan.block(width)}, UNITS={self.layout.units(width)}"
+        form = f"DEPTH={product.depth}, FLIP={product.flip}"
+        yield f"{columns} = weight_columns({self.packed[node]}, part, {sizes}, {form})"
+        for name, (start, size) in zip(self.held[node], self._chunks(node), strict=True):
+            yield f"{name} = load_weights({columns}, {start}, {size}, {_form(product)})"
+
+    def _chunks(self, node: Node) -> Iterator[tuple[int, int]]:
+        """The start and size of each chunk whose weights are held."""
+        held = self.layout.products[node].held
+        return zip(accumulate(held, initial=0), held, strict=False)
 
     def _ready(self, node: Node) -> bool:
         return all(arg in self.writer for arg in node.args)
 
     def _tile(self) -> Iterator[str]:
         """The whole sequence, for one tile of rows."""
-        yield f"lane = tl.arange(0, {self.plan.rows})"
-        yield f"rows = tile.to(tl.int64) * {self.plan.rows} + lane[:, None]"
+        yield f"lane = {self._along(0, self.plan.rows)}"
+        yield f"rows = tile.to(tl.int64) * {self.plan.rows} + lane"
         yield "real = rows < batch"
         yield from self._masks()
         if self.plan.exchanges:
@@ -195,20 +220,14 @@ class LoopEmitter:
         prefetch = ["more = step + 1 < last"] if self.ahead else []
         prefetch += [f"{name} = {self._load(node, '(at + hop)', ' & more')}" for node, name in self.ahead.items()]
         if self.plan.exchanges:
-            yield f"slot = step % 2 * {self.plan.rows}"
+            yield self._slot()
         else:
             yield from prefetch
         for number, phase in enumerate(self.loop.phases):
             yield ""
             yield from self.writer.statements(walk((a for node in phase for a in node.args), self.writer.__contains__))
             if self.plan.exchanges:
-                yield from self._publish(phase)
-                yield "arrive(counter, TOGETHER)"
-                yield "# Whatever nobody is waiting for overlaps with the wait."
-                yield from prefetch if number == 0 else []
-                yield from self._whatever_is_ready()
-                yield f"arrivals += {self.plan.parts}"
-                yield "wait(counter, arrivals, TOGETHER)"
+                yield from self._exchange(phase, chain(prefetch if number == 0 else [], self._whatever_is_ready()))
             for node in phase:
                 yield from self.writer.quote(node.span)
                 yield from self._product(node) if node.op == "product" else self._reduction(node)
@@ -218,6 +237,17 @@ class LoopEmitter:
         carries = self.loop.carries
         yield f"{', '.join(self.writer[c] for c in carries)} = {', '.join(self.writer[n] for n in carries.values())}"
         yield "at += hop"
+
+    def _slot(self) -> str:
+        return f"slot = step % 2 * {self.plan.rows}"
+
+    def _exchange(self, phase: Iterable[Node], meanwhile: Iterable[str]) -> Iterator[str]:
+        yield from self._publish(phase)
+        yield "arrive(counter, TOGETHER)"
+        yield "# Whatever nobody is waiting for overlaps with the wait."
+        yield from meanwhile
+        yield f"arrivals += {self.plan.parts}"
+        yield "wait(counter, arrivals, TOGETHER)"
 
     def _whatever_is_ready(self) -> Iterator[str]:
         pointwise = (node for node in self.nodes if node.op not in COLLECTIVES and self._ready(node))
@@ -236,13 +266,16 @@ class LoopEmitter:
         mask = self._in_width(width)
         return f"tl.where({mask[1:-1]}, {value}, 0.0)" if mask else value
 
-    def _shared_rows(self, node: Node, lanes: str) -> str:
+    def _narrowed(self, gate: Node) -> str:
+        return f"{self._zero_padded(self.writer[gate], gate.type.width)}.to({self.dtype})"
+
+    def _shared_rows(self, node: Node, lanes: str = "lane") -> str:
         region = self.layout.regions[node]
         return f"{self.shared[region.offset]} + slot * {region.depth} + {lanes} * {region.depth}"
 
     def _publish(self, phase: Iterable[Node]) -> Iterator[str]:
         for node in {self.layout.regions[node]: node for node in phase}.values():
-            rows = self._shared_rows(node, "lane[:, None]")
+            rows = self._shared_rows(node)
             if node.op == "sum":
                 yield f"tl.store({rows} + part, {self._own_sum(node, self.writer[node.args[0]])})"
             elif node.op == "variance":
@@ -271,7 +304,7 @@ class LoopEmitter:
     def _reduction(self, node: Node) -> Iterator[str]:
         width, gates = node.args[0].type.width, len(node.args)
         if self.plan.exchanges:
-            partials = f"{self._shared_rows(node, 'lane[:, None]')}, {power_of_two(self.plan.parts)}"
+            partials = f"{self._shared_rows(node)}, {power_of_two(self.plan.parts)}"
             sizes = f"BLOCK={self.plan.block(width)}, WIDTH={width}, GATES={gates}"
             value = f"sum_parts({partials})" if node.op == "sum" else f"variance_parts({partials}, {sizes})"
         elif node.op == "sum":
@@ -285,13 +318,12 @@ class LoopEmitter:
     def _product(self, node: Node) -> Iterator[str]:
         product, total = self.layout.products[node], self.writer.bind(node, f"{node.name or 'product'}_total")
         if self.plan.exchanges:
-            rows = self._shared_rows(node, "lane")
-            chunks = zip(accumulate(product.held, initial=0), product.held, strict=False)
-            operands = [f"load_operand({rows}, {start}, {size}, {_form(product)})" for start, size in chunks]
-        else:
+            rows = self._shared_rows(node, f"tl.arange(0, {self.plan.rows})")
             operands = [
-                f"{self._zero_padded(self.writer[gate], gate.type.width)}.to({self.dtype})" for gate in node.args
+                f"load_operand({rows}, {start}, {size}, {_form(product)})" for start, size in self._chunks(node)
             ]
+        else:
+            operands = [self._narrowed(gate) for gate in node.args]
             operands = [f"tl.trans({operand})" if product.flip else operand for operand in operands]
         shape = [self.plan.rows, product.gates * self.plan.block(node.type.width)]
         shape = shape[::-1] if product.flip else [product.split, *shape] if product.split > 1 else shape
@@ -300,10 +332,13 @@ class LoopEmitter:
             yield f"{total} = multiply({operand}, {weights}, {total}, {product.flip}, {self.precision})"
         if (held := sum(product.held)) < product.depth:
             span = f"{held}, {product.depth}, {product.stream}, {_form(product)}, PRECISION={self.precision}"
-            yield f"{total} = stream({self._shared_rows(node, 'lane')}, {self.columns[node]}, {total}, {span})"
+            yield f"{total} = stream({rows}, {self.columns[node]}, {total}, {span})"
+        yield f"{self._gate_names(node)} = gates({total}, {product.gates}, {_form(product)})"
+
+    def _gate_names(self, node: Node) -> str:
         used = {gate.attrs[0]: gate for gate in self.nodes if gate.op == "gate" and gate.args[0] is node}
-        targets = [self.writer.bind(used[n]) if n in used else self.names.fresh("unused") for n in range(product.gates)]
-        yield f"{tuple_of(targets)} = gates({total}, {product.gates}, {_form(product)})"
+        gates = range(self.layout.products[node].gates)
+        return tuple_of(self.writer.bind(used[n]) if n in used else self.names.fresh("unused") for n in gates)
 
 
 def _form(product: ProductPlan) -> str:

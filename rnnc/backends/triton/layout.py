@@ -13,7 +13,7 @@ _LINE = 128
 
 @dataclass(frozen=True)
 class Region:
-    """Scratch through which a value is exchanged: two slots of [rows, depth]."""
+    """Scratch through which a value is exchanged: two slots of [rows, depth], or one where parts poll."""
 
     offset: int
     depth: int
@@ -44,7 +44,7 @@ class Layout:
     def regions(self) -> dict[Node, Region]:
         """For each product and sum that exchanges. Products over the same operands share one."""
         shared: dict[tuple[object, ...], Region] = {}
-        regions, end = {}, _LINE
+        regions, end = {}, 0 if self.plan.in_registers else _LINE
         for node in (node for phase in self.loop.phases for node in phase if self.plan.exchanges):
             partials = power_of_two(self.plan.parts) * (2 if node.op == "variance" else 1)
             depth = self.products[node].depth if node.op == "product" else partials
@@ -56,13 +56,22 @@ class Layout:
 
     @cached_property
     def tile_bytes(self) -> int:
-        """Scratch for one tile of rows. It has to be zero at launch."""
+        """Scratch for one tile of rows. It has to be zero at launch.
+
+        Where parts poll, it is for one tile and one step, and has to be all ones.
+        """
         return max(
             (region.offset + self._bytes(node, region.depth) for node, region in self.regions.items()), default=0
         )
 
     def _bytes(self, node: Node, depth: int) -> int:
-        return round_up(2 * self.plan.rows * depth * (self.arithmetic.bytes if node.op == "product" else 4), _LINE)
+        return round_up(
+            (1 if self.plan.in_registers else 2)
+            * self.plan.rows
+            * depth
+            * (self.arithmetic.bytes if node.op == "product" else 4),
+            _LINE,
+        )
 
     def describe(self) -> list[str]:
         plan, widest = self.plan, self.loop.widths[0]
@@ -75,7 +84,13 @@ class Layout:
             lines.append(f"the update is linear in the state: a parallel scan takes {plan.scan} steps at once")
         for node, product in self.products.items():
             held = sum(product.held)
-            place = "on chip" if held == product.depth else f"{held / product.depth:.0%} on chip, the rest streamed"
+            place = (
+                "in registers"
+                if plan.in_registers
+                else "on chip"
+                if held == product.depth
+                else f"{held / product.depth:.0%} on chip, the rest streamed"
+            )
             form = (
                 "transposed" if product.flip else f"split over {product.split} warps" if product.split > 1 else "plain"
             )

@@ -14,8 +14,9 @@ from torch import Tensor
 from rnnc.backends.runner import Packed
 from rnnc.backends.source import load
 from rnnc.backends.torch.run import HostRunner
-from rnnc.backends.triton.emit import kernel_for
+from rnnc.backends.triton.emit import Choice, Kernel, kernel_for
 from rnnc.backends.triton.layout import Layout
+from rnnc.backends.triton.tuning import tuned_rank
 from rnnc.ir.graph import Node
 from rnnc.passes.launch import Launch
 from rnnc.passes.plan import KB, Arithmetic, Device
@@ -81,8 +82,13 @@ class _Operands:
             for write in source.writes
         ]
         self.final = [like.new_empty((batch, state.value.type.width)) for state in source.states]
-        size = layout.plan.row_tiles(batch) * layout.tile_bytes
-        self.scratch = [like.new_zeros(size, dtype=torch.uint8)] if size else []
+        self.scratch = []
+        if size := layout.plan.row_tiles(batch) * layout.tile_bytes:
+            if layout.plan.in_registers:
+                steps = lead[0] * lead[1] // batch
+                self.scratch = [like.new_full((steps * size // 2,), -1, dtype=torch.int16).view(like.dtype)]
+            else:
+                self.scratch = [like.new_zeros(size, dtype=torch.uint8)]
 
     def wide_initial(self) -> list[Tensor]:
         return [
@@ -100,23 +106,26 @@ class _Operands:
 class _Planned:
     """A kernel and its grid."""
 
-    def __init__(self, launch: Launch, batch: int, device: Device, arithmetic: Arithmetic) -> None:
-        self.batch, self.device = batch, device
-        self.kernel = kernel_for(launch, batch, device, arithmetic, interpreted())
-        self.function = load(self.kernel.source)[self.kernel.name]
+    def __init__(self, launch: Launch, batch: int, device: Device, arithmetic: Arithmetic, choice: Choice) -> None:
+        self.batch, self.device, self.choice = batch, device, choice
+        self.kernel = kernel_for(launch, batch, device, arithmetic, choice, interpreted())
+        self.function = define(self.kernel)
         self.tiles = self.kernel.tiles(batch, device.processors)
         self.persistent = not self.kernel.exchanges or can_wait(self.kernel.programs(self.tiles), device)
+        self._options = [self.kernel.options(together) for together in (False, True)]
 
     def run(self, loops: list[_Operands], length: int) -> None:
         if self.persistent:
-            arguments = [loop.arguments(loop.initial, loop.final) for loop in loops]
-            try:
-                return self._launch(arguments, self.tiles, length, 0, length, together=True)
-            except RuntimeError as error:
-                if "cooperative" not in str(error):
-                    raise
-                self.persistent = False  # the GPU is shared, and offers fewer processors than it has
-        return self._run_steps(loops, length)
+            self._launch(
+                [loop.arguments(loop.initial, loop.final) for loop in loops],
+                self.tiles,
+                length,
+                0,
+                length,
+                together=True,
+            )
+        else:
+            self._run_steps(loops, length)
 
     def _run_steps(self, loops: list[_Operands], length: int) -> None:
         """See kernels/exchange.py. State passes from launch to launch in float32."""
@@ -137,7 +146,11 @@ class _Planned:
     ) -> None:
         arguments = [argument for own, count in zip(loops, tiles, strict=True) for argument in (*own, count)]
         grid = (self.kernel.programs(tiles),)
-        self.function[grid](*arguments, self.batch, length, first, last, together, **self.kernel.options(together))
+        self.function[grid](*arguments, self.batch, length, first, last, together, **self._options[together])
+
+
+def define(kernel: Kernel) -> Any:
+    return load(kernel.source)[kernel.name]
 
 
 def can_wait(programs: int, device: Device) -> bool:
@@ -149,17 +162,33 @@ class TritonRunner(HostRunner):
     """For one batch size, on one device."""
 
     def __init__(
-        self, launch: Launch, batch: int, device: torch.device, arithmetic: Arithmetic, cuda_precision: str | None
+        self,
+        launch: Launch,
+        batch: int,
+        device: torch.device,
+        arithmetic: Arithmetic,
+        cuda_precision: str | None,
+        gluon: bool = False,
+        rank: int | None = None,
     ):
         super().__init__(launch, self._loops, cuda_precision)
         self._launch, self._arithmetic = launch, arithmetic
-        self._planned = _Planned(launch, batch, describe_device(device), arithmetic)
+        target = describe_device(device)
+        if rank is None:
+            rank = tuned_rank(kernel_for(launch, batch, target, arithmetic, Choice(), interpreted()), batch, target)
+        self._planned = _Planned(launch, batch, target, arithmetic, Choice(gluon, rank))
         # The interpreter computes with NumPy, which would warn about the unused lanes of a tile.
         self._quiet = partial(np.errstate, all="ignore") if interpreted() else nullcontext
+
+    @property
+    def kernel(self) -> Kernel:
+        return self._planned.kernel
 
     def describe(self, like: Tensor) -> list[str]:
         planned = self._planned
         lines = planned.kernel.describe(planned.batch, planned.device)
+        if planned.choice.gluon and not planned.kernel.is_gluon:
+            lines.append("in plain Triton: Gluon takes 16-bit products that fit in registers, few rows, and no norms")
         if not planned.persistent:
             lines.append(
                 f"launched step by step, since these programs cannot wait for each other on {planned.device.name}"
@@ -175,6 +204,13 @@ class TritonRunner(HostRunner):
         except triton.OutOfResources:
             # The planner only estimates what Triton will allocate. Nothing has run yet, so plan for less.
             smaller = replace(planned.device, shared_bytes=planned.device.shared_bytes * 3 // 4)
-            self._planned = _Planned(self._launch, planned.batch, smaller, self._arithmetic)
-            return self._loops(like, packed, *inputs)
-        return [tensor for loop in loops for tensor in (*loop.writes, *loop.final)]
+            self._planned = _Planned(self._launch, planned.batch, smaller, self._arithmetic, Choice())
+        except RuntimeError as error:
+            if "cooperative" not in str(error) or not planned.persistent:
+                raise
+            # The GPU is shared, and offers fewer processors than it has.
+            self._planned = _Planned(self._launch, planned.batch, planned.device, self._arithmetic, Choice())
+            self._planned.persistent = False
+        else:
+            return [tensor for loop in loops for tensor in (*loop.writes, *loop.final)]
+        return self._loops(like, packed, *inputs)

@@ -1,0 +1,219 @@
+"""Time rnnc on a GPU, through its public API, beside cuDNN. Prints Markdown tables and draws a plot.
+
+    pip install ".[bench]" && python benchmarks/gpu.py [builtin models cells features] [--backend gluon]
+
+Every figure is a whole call, input products and packing included, and every row is checked against float64.
+"""
+
+import argparse
+import math
+import multiprocessing
+import os
+import random
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from matplotlib.figure import Figure
+from torch import nn
+
+import rnnc
+from rnnc.bench.compare import error_against_float64, hardware, inference_call, outputs_of, training_call
+from rnnc.bench.peers import eager_loop
+from rnnc.bench.timing import Call, graphed, microseconds, peak_bytes
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+SHAPES = [(16, 64), (32, 128), (1, 256), (64, 256), (32, 512), (256, 512), (16, 1024), (64, 1024)]
+TOLERANCES = {torch.float16: 5e-3, torch.bfloat16: 4e-2, torch.float32: 5e-3}
+CELLS = ["layer_norm_lstm", "layer_norm_gru", "indrnn", "sru", "min_gru", "min_lstm", "mgu"]
+CALLS = {"LSTM": "lstm({}{})", "GRU": "gru({}, reset_after = true{})"}
+
+
+@dataclass(frozen=True)
+class Row:
+    cell: str
+    """`LSTM`, `GRU`, or a call in the spec language with {} for its width."""
+    batch: int
+    width: int
+    dtype: torch.dtype = torch.bfloat16
+    steps: int = 256
+    features: int = 0
+    layers: int = 1
+    projection: int = 0
+    extra: str = ""
+    """`ragged` (which is also bidirectional), `reset`, `all_states`, or `rnnc.nn` for the drop-in module."""
+    peer: str = "cuDNN"
+
+    def __str__(self) -> str:
+        depth, projection = f"{self.layers}x" * (self.layers > 1), f"->{self.projection}" * (self.projection > 0)
+        name = f"{self.cell.format('H').replace('(H)', '')} {depth}{self.width}{projection}"
+        return " ".join([name, f"B={self.batch} T={self.steps}", str(self.dtype)[6:], self.extra]).strip()
+
+    def model(self, backend: str) -> rnnc.Model:
+        layer = CALLS.get(self.cell, self.cell).format(
+            self.width, f", num_proj = {self.projection}" * (self.projection > 0)
+        )
+        layer = f"bidirectional(merge = concat) {{ {layer} }}" if self.extra == "ragged" else layer
+        spec = f"model M {{ input {self.features or self.width} time_major repeat({self.layers}) {{ {layer} }} }}"
+        return rnnc.compile(spec, backend=backend).to(DEVICE, self.dtype)
+
+    def builtin(self, library: object) -> nn.Module:
+        options = {"bidirectional": self.extra == "ragged"} | (
+            {"proj_size": self.projection} if self.projection else {}
+        )
+        kind = getattr(library, self.cell if self.cell in CALLS else "LSTM")
+        return kind(self.features or self.width, self.width, self.layers, device=DEVICE, dtype=self.dtype, **options)
+
+
+def suites(rng: random.Random) -> dict[str, list[Row]]:
+    drawn = [(int(2 ** rng.uniform(0, 8)), rng.randint(30, 1100)) for _ in range(3)]
+    calls = [*(f"{cell}({{}})" for cell in CELLS), "slstm({}, heads = 4)"]
+    options = ["", ", use_peepholes = true", ", activation = relu", ", recurrent_dropout = 0.2"]
+    return {
+        "builtin": [Row(cell, *shape, dtype) for dtype in TOLERANCES for cell in CALLS for shape in SHAPES],
+        "models": [
+            Row("LSTM", 64, 256, torch.float32, steps=160, features=40, layers=3),
+            Row("LSTM", 20, 650, torch.float32, steps=35, layers=2),
+            Row("LSTM", 32, 128, torch.float32, steps=100, layers=2),
+            Row("LSTM", 32, 256, steps=200, layers=2, extra="ragged"),
+            Row("LSTM", 32, 1024, projection=256),
+            Row("LSTM", 64, 2048),
+            Row("LSTM", 1, 256, steps=1),
+            Row("LSTM", 32, 512, extra="rnnc.nn"),
+            *(Row(rng.choice([*CALLS]), *shape, rng.choice([*TOLERANCES]), rng.randint(20, 300)) for shape in drawn),
+        ],
+        "cells": [Row(call, 32, 512, peer="compiled cell") for call in calls],
+        "features": [
+            *(Row(call, 32, 512) for call in [*(f"lstm({{}}{option})" for option in options), calls[0]]),
+            *(Row("LSTM", 32, 512, extra=extra) for extra in ("reset", "all_states")),
+        ],
+    }
+
+
+def contenders(row: Row, backend: str) -> Iterator[tuple[str, Call, Call]]:
+    """For each mode, rnnc's call and the peer's."""
+    x = torch.randn(row.steps, row.batch, row.features or row.width, device=DEVICE, dtype=row.dtype)
+    lengths = torch.randint(1, row.steps + 1, (row.batch,))
+    arguments = {
+        "ragged": {"sequence_length": lengths.to(DEVICE)},
+        "reset": {"reset": torch.rand(x.shape[:2], device=DEVICE) < 0.05},
+        "all_states": {"all_states": True},
+    }.get(row.extra, {})
+    model = row.model(backend)
+    # A norm amplifies rounding from step to step in any implementation, so few of its steps are checked.
+    error = error_against_float64(model, x[:4] if "norm" in row.cell else x, **arguments)
+    assert error < TOLERANCES[row.dtype], f"{row} is wrong by {error}"
+    ours, their_x = row.builtin(rnnc.nn) if row.extra == "rnnc.nn" else model, x
+    if row.peer == "cuDNN":
+        peer = row.builtin(nn)
+        theirs = outputs_of(peer)
+    else:
+        torch.compiler.reset()
+        theirs = peer = eager_loop(model, partial(torch.compile, dynamic=False))
+    if row.extra == "ragged":
+        packed = nn.utils.rnn.pack_padded_sequence(x, lengths, enforce_sorted=False)
+        theirs, their_x = (lambda data: [peer(packed._replace(data=data))[0].data]), packed.data
+    ours.eval(), peer.eval()
+    yield "inference", inference_call(outputs_of(ours, **arguments), x), inference_call(theirs, their_x)
+    ours.train(), peer.train()
+    yield "training", training_call(outputs_of(ours, **arguments), ours, x), training_call(theirs, peer, their_x)
+
+
+def compile_ahead(row: Row, backend: str) -> None:
+    """Fills the caches on disk."""
+    for _, *calls in contenders(row, backend):
+        for call in calls:
+            call()
+
+
+def table(rows: list[Row], backend: str, seconds: float) -> dict[str, dict[Row, float]]:
+    print(
+        f"| | mode | rnnc | as a graph | a step | {rows[0].peer} | as a graph | rnnc is | eager alone | peak MB | peer's |"
+    )
+    print("|---" * 11 + "|")
+    ratios: dict[str, dict[Row, float]] = {"inference": {}, "training": {}}
+    for row in rows:
+        for mode, *calls in contenders(row, backend):
+            memory = [f"{peak_bytes(call, DEVICE) / 1e6:,.0f}" for call in calls]
+            eager = microseconds(calls, DEVICE, seconds)
+            graphs = (
+                microseconds([graphed(call) for call in calls], DEVICE, seconds) if DEVICE.type == "cuda" else eager
+            )
+            ours, theirs = map(min, eager, graphs)
+            ratios[mode][row] = theirs / ours
+            times = [
+                f"{eager[0]:,.0f}",
+                f"{graphs[0]:,.0f}",
+                f"{ours / row.steps:.2f}",
+                f"{eager[1]:,.0f}",
+                f"{graphs[1]:,.0f}",
+            ]
+            print(
+                "|",
+                " | ".join([str(row), mode, *times, f"{theirs / ours:.2f}x", f"{eager[1] / eager[0]:.2f}x", *memory]),
+                "|",
+            )
+    for mode, by_row in ratios.items():
+        mean, worst = math.exp(sum(map(math.log, by_row.values())) / len(by_row)), min(by_row, key=by_row.__getitem__)
+        print(f"\n{mode.capitalize()}: geometric mean {mean:.2f}x, worst {by_row[worst]:.2f}x ({worst}).", flush=True)
+    return ratios
+
+
+def plot(ratios: dict[str, dict[Row, float]], path: Path) -> None:
+    figure = Figure(figsize=(9, 1.5 + 0.2 * len(ratios["inference"])), layout="constrained")
+    axes = figure.subplots(
+        subplot_kw={"xscale": "log", "xlabel": "times as fast as the peer", "title": hardware(DEVICE)}
+    )
+    for mode, by_row in ratios.items():
+        axes.plot(list(by_row.values()), [f"{row} / {row.peer}" for row in by_row], "o", label=mode)
+    axes.axvline(1, color="black")
+    axes.invert_yaxis()
+    axes.legend()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("tables", nargs="*", default=["builtin", "models"])
+    parser.add_argument("--backend", default="auto")
+    parser.add_argument("--seconds", type=float, default=0.05, help="for each figure")
+    parser.add_argument("--jobs", type=int, default=min(8, os.cpu_count() or 1), help="processes that compile ahead")
+    parser.add_argument("--plot", type=Path, default=Path("runs/gpu.png"))
+    parser.add_argument("--seed", type=int, default=random.randrange(1000), help="for the shapes drawn at random")
+    parser.add_argument("--smoke", action="store_true", help="tiny sizes on any device, to try the script itself")
+    args = parser.parse_args()
+    available = suites(random.Random(args.seed))
+    if unknown := set(args.tables) - available.keys():
+        parser.error(f"there is no table {unknown.pop()}: choose from {', '.join(available)}")
+    if DEVICE.type != "cuda" and not args.smoke:
+        parser.error("there is no GPU")
+    tables = {name: available[name] for name in args.tables}
+    if args.smoke:
+        shrink = partial(replace, batch=2, width=8, steps=3, dtype=torch.float32)
+        tables = {
+            n: [*dict.fromkeys(shrink(r, projection=min(r.projection, 4)) for r in rows)] for n, rows in tables.items()
+        }
+    elif args.jobs > 1:
+        with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
+            list(
+                pool.map(
+                    partial(compile_ahead, backend=args.backend), [row for rows in tables.values() for row in rows]
+                )
+            )
+
+    print(f"{hardware(DEVICE)}. Microseconds a call. Seed {args.seed}.")
+    print("`rnnc is` compares the faster way of launching each, and `eager alone` the launches from Python.")
+    ratios: dict[str, dict[Row, float]] = {"inference": {}, "training": {}}
+    for name, rows in tables.items():
+        print(f"\n### {name.capitalize()}\n")
+        for mode, by_row in table(rows, args.backend, args.seconds).items():
+            ratios[mode] |= by_row
+    plot(ratios, args.plot)
+
+
+if __name__ == "__main__":
+    main()

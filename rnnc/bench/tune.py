@@ -1,0 +1,51 @@
+"""`rnnc compile --tune`: time the planner's best few plans for each kernel on this GPU, and remember the winners."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from rnnc.backends.select import triton_obstacle
+from rnnc.backends.triton.emit import Kernel
+from rnnc.bench.timing import graphed, microseconds
+from rnnc.errors import BackendError
+from rnnc.listing import Listing
+from rnnc.passes.launch import Launch
+
+
+def tune(listing: Listing, steps: int, seconds: float = 0.1) -> Iterator[str]:
+    batch, arithmetic = listing.setting.batch, listing.setting.arithmetic
+    device, dtype = (
+        torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu"),
+        getattr(torch, arithmetic.dtype),
+    )
+    if obstacle := triton_obstacle(device, dtype):
+        raise BackendError(f"--tune cannot run: {obstacle}")
+    from rnnc.backends.triton.run import TritonRunner, describe_device, interpreted
+    from rnnc.backends.triton.tuning import CANDIDATES, remember
+
+    for launch in dict.fromkeys(entry.launch for entry in listing.entries if isinstance(entry.kernel, Kernel)):
+        like = torch.empty((steps, batch) if launch.time_major else (batch, steps), dtype=dtype, device=device)
+        runners: dict[str, tuple[int, TritonRunner]] = {}
+        for rank in range(CANDIDATES):
+            runner = TritonRunner(launch, batch, device, arithmetic, "tf32" if like.is_cuda else None, rank=rank)
+            runners.setdefault(runner.kernel.source, (rank, runner))
+        default = next(iter(runners.values()))[1].kernel
+        inputs = _random_inputs(launch, like)
+        calls = [partial(runner, like, None, *inputs) for _, runner in runners.values()]
+        times = microseconds(calls if interpreted() else [graphed(call) for call in calls], device, seconds)
+        best, (rank, winner) = min(zip(times, runners.values(), strict=True), key=lambda pair: pair[0])
+        remember(default, batch, describe_device(device), rank)
+        yield f"tuned {default.name}: {times[0]:,.0f} -> {best:,.0f} us; {winner.kernel.layouts[0].describe()[0]}"
+
+
+def _random_inputs(launch: Launch, like: Tensor) -> list[Tensor | None]:
+    inputs: list[Tensor | None] = []
+    for index, key in launch.inputs:
+        program = launch.programs[index]
+        leaf = program.inputs[key]
+        value = torch.rand((*like.shape, leaf.type.width) if leaf.type.per_row else leaf.type.shape, device=like.device)
+        scaled = ((value - 0.5) / leaf.type.width**0.5).to(torch.float32 if key in program.wide else like.dtype)
+        inputs.append(None if leaf.op == "state" else value < 0.9 if leaf.type.boolean else scaled)
+    return inputs
