@@ -43,12 +43,15 @@ def suites(rng: random.Random) -> dict[str, tuple[list[Row], list[str]]]:
         return rows + [replace(row, training=True) for row in rows]
 
     return {
-        "inference": (builtin, ["rnnc", "rnnc, not frozen", "torch.nn", *runtimes]),
+        "inference": (builtin, ["rnnc", "rnnc, not frozen", "rnnc.nn", "torch.nn", *runtimes]),
         "ragged": (
             [Row(cell, *shape, ragged=True) for cell in ("lstm", "gru") for shape in LARGE],
             ["rnnc", "torch.nn"],
         ),
-        "training": ([replace(row, training=True) for row in builtin if row.steps > 1], ["rnnc", "torch.nn"]),
+        "training": (
+            [replace(row, training=True) for row in builtin if row.steps > 1],
+            ["rnnc", "rnnc.nn", "torch.nn"],
+        ),
         "custom": (both([Row("cifg({})", *shape) for shape in [*SMALL, *LARGE[:2]]]), ["rnnc", "eager loop"]),
         "cells": (both([Row(call, *LARGE[0]) for call in calls]), ["rnnc", "eager loop", "compiled cell"]),
         "features": (both(features), ["rnnc"]),

@@ -66,13 +66,13 @@ def with_rnnc(row: Row, frozen: bool = True) -> Call:
     return lambda: model(x, **arguments)
 
 
-def with_torch(row: Row) -> Call:
-    if row.steps == 1:
+def with_torch(row: Row, library: Any = nn) -> Call:
+    if row.steps == 1 and library is nn:
         cell = (nn.LSTMCell if row.cell == "lstm" else nn.GRUCell)(row.features, row.width).requires_grad_(False)
         x = row.input()[0]
         state = cell(x)
         return lambda: cell(x, state)
-    module, lengths = (nn.LSTM if row.cell == "lstm" else nn.GRU)(row.features, row.width), row.lengths()
+    module, lengths = getattr(library, row.cell.upper())(row.features, row.width), row.lengths()
     if not row.ragged:
         return row.call(outputs_of(module), module)
     packed = nn.utils.rnn.pack_padded_sequence(row.input(), lengths, enforce_sorted=False)
@@ -131,6 +131,7 @@ def with_openvino(row: Row) -> Call:
 CONTENDERS: dict[str, Callable[[Row], Call]] = {
     "rnnc": with_rnnc,
     "rnnc, not frozen": lambda row: with_rnnc(row, frozen=False),
+    "rnnc.nn": lambda row: with_torch(row, rnnc.nn),
     "torch.nn": with_torch,
     "ONNX Runtime": with_onnxruntime,
     "OpenVINO": with_openvino,

@@ -130,9 +130,8 @@ def compile_ahead(row: Row, backend: str) -> None:
 
 
 def table(rows: list[Row], backend: str, seconds: float) -> dict[str, dict[Row, float]]:
-    print(
-        f"| | mode | rnnc | as a graph | a step | {rows[0].peer} | as a graph | rnnc is | eager alone | peak MB | peer's |"
-    )
+    columns = f"rnnc | as a graph | a step | {rows[0].peer} | as a graph"
+    print(f"| | mode | {columns} | rnnc is | eager alone | peak MB | the peer's |")
     print("|---" * 11 + "|")
     ratios: dict[str, dict[Row, float]] = {"inference": {}, "training": {}}
     for row in rows:

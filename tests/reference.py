@@ -1,10 +1,11 @@
-"""A float64 reading of a checked cell, row by row and step by step. It shares no pass and no backend with rnnc."""
+"""A float64 reading of a checked model, row by row and step by step. It shares no pass and no backend with rnnc."""
 
 import operator
 
 import torch
 from torch.nn import functional
 
+from rnnc.ir import network as ir
 from rnnc.ir.graph import walk
 
 POINTWISE = {
@@ -63,3 +64,31 @@ def run_scan(scan, weights, x, initial, live, reset):
         rows.append([*(torch.stack(column) for column in zip(*(steps[t] for t in sorted(steps)), strict=True)), *state])
     y, *rest = (torch.stack(column) for column in zip(*rows, strict=True))
     return y, rest[len(initial) :], rest[: len(initial)]
+
+
+def run_network(network, weights, x, initial, live, reset, all_states):
+    """The outputs and then the state's leaves, all batch-major. Dense layers are taken to have tanh."""
+    values, remaining, states = {network.input: torch.where(live[..., None], x, 0)}, iter(initial), []
+    for layer in network.layers:
+        v, *others = (values[source] for source in layer.sources)
+        match layer:
+            case ir.Scan():
+                own = [next(remaining) for _ in layer.cell.step.states]
+                v, final, history = run_scan(layer, weights, v, own, live, reset)
+                states += history if all_states else final
+            case ir.Dense():
+                v = torch.tanh(v @ weights[f"{layer.path}.kernel"] + weights[f"{layer.path}.bias"])
+            case ir.Last():
+                firsts = [first for width, first in layer.ends for _ in range(width)]
+                rows = [row[real] if real.any() else 0 * row[:1] for row, real in zip(v, live, strict=True)]
+                v = torch.stack([torch.where(torch.tensor(firsts), row[0], row[-1]) for row in rows])
+            case ir.Join():
+                v = torch.cat([v, *others], -1)
+            case ir.Add():
+                v = v + others[0]
+            case ir.Softmax():
+                v = v.softmax(-1)
+            case _:
+                v = v * live[..., None]
+        values[layer] = v
+    return [*(values[layer] for layer in network.outputs), *states]

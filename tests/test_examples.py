@@ -1,4 +1,4 @@
-"""The examples learn."""
+"""The examples learn, and the benchmark that needs a GPU at least runs."""
 
 import re
 
@@ -38,3 +38,10 @@ def test_classifier_reproduces_the_published_result(tmp_path):
     assert 45 < accuracy.pop("last 5") < 55
     assert len(accuracy) == 4 and min(accuracy.values()) > 99
     assert (tmp_path / "accuracy.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_gpu_benchmark_runs(tmp_path):
+    printed = run_python(
+        ROOT / "benchmarks" / "gpu.py", "builtin", "--smoke", "--seconds=0", "--plot", tmp_path / "p.png"
+    )
+    assert "Training: geometric mean" in printed and (tmp_path / "p.png").exists()

@@ -10,8 +10,8 @@ import onnxruntime
 import pytest
 import torch
 from onnx import helper, numpy_helper
+from random_specs import random_spec
 from support import ROOT, assert_near, leaves, random_state
-from test_random_cells import random_spec
 
 import rnnc
 
@@ -176,7 +176,7 @@ def test_export(body, operators, full, tmp_path):
 @pytest.mark.filterwarnings("ignore:rnnc runs a layer")
 @pytest.mark.parametrize("seed", range(40))
 def test_export_of_random_cells(seed, tmp_path):
-    spec = random_spec(random.Random(seed))[0]
+    spec = random_spec(random.Random(seed))
     print(spec)
     assert "Scan" in assert_exports(rnnc.compile(spec, backend="torch"), tmp_path / "m.onnx", seed % 2 > 0)
 

@@ -12,6 +12,7 @@ from triton.compiler import ASTSource
 from triton.experimental.gluon._runtime import GluonASTSource
 
 from rnnc.backends.source import load
+from rnnc.backends.triton.cache import checked_cache
 from rnnc.backends.triton.emit import Kernel
 from rnnc.errors import BackendError
 from rnnc.passes.plan import Device
@@ -37,11 +38,13 @@ def build(kernel: Kernel, device: Device) -> Binary:
         raise BackendError("Triton cannot build GPU binaries while TRITON_INTERPRET is set: unset it")
     # What Triton infers at run time, where pointers come from PyTorch's allocator, so that it finds this binary.
     aligned = {(n,): [["tt.divisibility", 16]] for n, type in enumerate(kernel.signature.values()) if "*" in type}
-    aligned[(len(kernel.signature) - 1,)] = []
+    if not triton.__version__.startswith("3.6."):
+        aligned[(len(kernel.signature) - 1,)] = []
     source = (GluonASTSource if kernel.is_gluon else ASTSource)(
         load(kernel.source)[kernel.name], kernel.signature, {"TOGETHER": True}, aligned
     )
-    compiled = triton.compile(source, GPUTarget("cuda", device.capability, 32), kernel.options(together=True))
+    with checked_cache():
+        compiled = triton.compile(source, GPUTarget("cuda", device.capability, 32), kernel.options(together=True))
     with TemporaryDirectory() as folder:
         path = Path(folder, "kernel.cubin")
         path.write_bytes(compiled.asm["cubin"])

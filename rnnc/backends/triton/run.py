@@ -1,7 +1,7 @@
 """Launching generated kernels."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -14,6 +14,7 @@ from torch import Tensor
 from rnnc.backends.runner import Packed
 from rnnc.backends.source import load
 from rnnc.backends.torch.run import HostRunner
+from rnnc.backends.triton.cache import checked_cache, ensure_writable
 from rnnc.backends.triton.emit import Choice, Kernel, kernel_for
 from rnnc.backends.triton.layout import Layout
 from rnnc.backends.triton.tuning import tuned_rank
@@ -33,6 +34,7 @@ def interpreted() -> bool:
 def describe_device(device: torch.device) -> Device:
     if interpreted():
         return INTERPRETER
+    ensure_writable()
     gpu = torch.cuda.get_device_properties(device)
     shared_bytes = triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
     return Device(gpu.name, 10 * gpu.major + gpu.minor, gpu.multi_processor_count, shared_bytes)
@@ -112,9 +114,19 @@ class _Planned:
         self.function = define(self.kernel)
         self.tiles = self.kernel.tiles(batch, device.processors)
         self.persistent = not self.kernel.exchanges or can_wait(self.kernel.programs(self.tiles), device)
+        # The first launch compiles. The interpreter computes with NumPy, which would warn about unused lanes.
+        self._setting: Callable[[], AbstractContextManager[object]] = (
+            partial(np.errstate, all="ignore") if interpreted() else checked_cache
+        )
         self._options = [self.kernel.options(together) for together in (False, True)]
 
     def run(self, loops: list[_Operands], length: int) -> None:
+        with self._setting():
+            self._run(loops, length)
+        if self._setting is checked_cache:
+            self._setting = nullcontext
+
+    def _run(self, loops: list[_Operands], length: int) -> None:
         if self.persistent:
             self._launch(
                 [loop.arguments(loop.initial, loop.final) for loop in loops],
@@ -177,8 +189,6 @@ class TritonRunner(HostRunner):
         if rank is None:
             rank = tuned_rank(kernel_for(launch, batch, target, arithmetic, Choice(), interpreted()), batch, target)
         self._planned = _Planned(launch, batch, target, arithmetic, Choice(gluon, rank))
-        # The interpreter computes with NumPy, which would warn about the unused lanes of a tile.
-        self._quiet = partial(np.errstate, all="ignore") if interpreted() else nullcontext
 
     @property
     def kernel(self) -> Kernel:
@@ -199,7 +209,7 @@ class TritonRunner(HostRunner):
         planned, remaining = self._planned, iter(inputs)
         loops = [_Operands(layout, like, planned.batch, remaining, packed) for layout in planned.kernel.layouts]
         try:
-            with self._quiet(), torch.cuda.device_of(like):
+            with torch.cuda.device_of(like):
                 planned.run(loops, like.shape[self._launch.time_axis])
         except triton.OutOfResources:
             # The planner only estimates what Triton will allocate. Nothing has run yet, so plan for less.

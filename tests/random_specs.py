@@ -1,16 +1,5 @@
-"""Random cells, on every backend, against a float64 reading of the IR before any pass."""
+"""Random well-typed specs."""
 
-import os
-import random
-
-import pytest
-import torch
-from reference import run_scan
-from support import assert_near, gradients, leaves, random_state, to_exact
-
-from rnnc.passes import plan
-
-PROGRAMS = range(int(os.environ.get("RNNC_FIRST_PROGRAM", 0)), int(os.environ.get("RNNC_PROGRAMS", 24)))
 BOUNDED = ["tanh", "sigmoid", "hard_sigmoid"]
 UNARY = [*BOUNDED, "relu", "abs", "softplus", "logsigmoid", "silu", "gelu", "elu", "identity"]
 
@@ -91,7 +80,7 @@ class CellWriter:
         self.lines.append(f"{', '.join(names)} = split({whole}, {', '.join(map(str, sizes))})")
         self.values += zip(names, sizes, strict=True)
 
-    def cell(self, name):
+    def cell(self, name, output_width):
         states = [(f"h{n}", self.rng.choice(self.widths)) for n in range(self.rng.randint(1, 3))]
         self.lines += [f"state {state}: {width}" for state, width in states]
         self.values += states
@@ -103,63 +92,47 @@ class CellWriter:
             )
             self.lines.append(f"{state}' = {form.format(self.of_width(width), state)}")
             self.values.append((f"{state}'", width))
-        return "\n".join([f"cell {name} {{", *self.lines, f"output {self.any()[0]}", "}"])
+        output = self.of_width(output_width) if output_width else self.any()[0]
+        self.output_width = dict(self.values)[output]
+        return "\n".join([f"cell {name} {{", *self.lines, f"output {output}", "}"])
+
+
+class ModelWriter:
+    """Each method gives some layers and their output width."""
+
+    def __init__(self, rng):
+        self.rng, self.cells, self.widths = rng, [], rng.sample([1, 2, 3, 8, 17, 20, 37], 2)
+
+    def cell(self, features, width=None):
+        writer, name = CellWriter(self.rng, features, self.widths), f"c{len(self.cells)}"
+        self.cells.append(writer.cell(name, width))
+        return name, writer.output_width
+
+    def layer(self, features, width=None, depth=0):
+        match self.rng.randrange(12 if depth < 2 else 1):
+            case 5:
+                text, width = self.layer(features, width, depth + 1)
+                return f"reverse {{ {text} }}", width
+            case 6 if width is None:
+                text, width = self.layer(features, None, depth + 1)
+                return f"bidirectional {{ {text} }}", 2 * width
+            case 7:
+                forward, width = self.cell(features, width)
+                sides = f"forward {{ {forward} }} backward {{ {self.cell(features, width)[0]} }}"
+                return f"bidirectional(merge = sum) {{ {sides} }}", width
+            case 8 if width in (None, features):
+                return f"residual {{ {self.layer(features, features, depth + 1)[0]} }}", features
+            case 9:
+                low, middle = self.layer(features, None, depth + 1)
+                high, width = self.cell(middle, width)
+                return f"stack {{ {low} {high} }}", width
+            case 10:
+                text, width = self.cell(3, width)
+                return f"dense(3, tanh) {text}", width
+        return self.cell(features, width)
 
 
 def random_spec(rng):
-    features, widths = rng.randint(1, 5), rng.sample([1, 2, 3, 8, 17, 20, 37], 2)
-    cells = [CellWriter(rng, features, widths).cell(name) for name in "ab"]
-    body = rng.choice(
-        ["a", "a", "reverse { a }", "bidirectional { a }", "bidirectional { forward { a } backward { b } }"]
-    )
-    time_major = rng.random() < 0.3
-    return (
-        "\n".join([*cells, f"model M {{ input {features} {'time_major' * time_major} {body} }}"]),
-        features,
-        time_major,
-    )
-
-
-@pytest.mark.filterwarnings("ignore:rnnc runs a layer")
-@pytest.mark.parametrize("seed", PROGRAMS)
-def test_values_and_gradients(seed, backend, tight_device, persistent, monkeypatch):
-    rng = random.Random(seed)
-    torch.manual_seed(seed)
-    spec, features, time_major = random_spec(rng)
-    print(spec)
-    tight_device(rng.choice([227, 24, 16]) * 1024, processors=rng.choice([4, 6]))
-    if rng.random() < 0.6:  # make the planner prefer to share these narrow cells among programs
-        monkeypatch.setattr(plan, "_PER_PART", -1)
-    model, batch, length = backend.compile(spec), rng.choice([1, 2, 5]), rng.randint(1, 4)
-    live = torch.rand(batch, length) < 0.7 if rng.random() < 0.5 else None
-    reset = torch.rand(batch, length) < 0.3 if rng.random() < 0.3 else None
-    all_states = rng.random() < 0.3
-    x = torch.randn(length, batch, 2 * features).transpose(0, 1)[..., ::2]
-    x = (x if live is None else x.masked_fill(~live[..., None], torch.nan)).to(backend.device).requires_grad_()
-    state = random_state(model, batch)
-
-    def laid_out(tensor):
-        return tensor.transpose(0, 1) if time_major and tensor is not None else tensor
-
-    def call():
-        y, final = model(laid_out(x), None, state, mask=laid_out(live), reset=laid_out(reset), all_states=all_states)
-        return [*map(laid_out, leaves(y)), *(laid_out(leaf) if all_states else leaf for leaf in leaves(final))]
-
-    weights = {name: to_exact(value) for name, value in model.named_parameters()}
-    exact_x, exact_state = to_exact(x), leaves(to_exact(state))
-    all_true, remaining, outputs, states = torch.ones(batch, length, dtype=torch.bool), iter(exact_state), [], []
-    for scan in model._flow.network.scans:
-        initial = [next(remaining) for _ in scan.cell.step.states]
-        flags = all_true if live is None else live, ~all_true if reset is None else reset
-        y, final, history = run_scan(scan, weights, exact_x, initial, *flags)
-        outputs.append(y)
-        states += history if all_states else final
-
-    want = [y + 0 * exact_state[0].sum() for y in (*outputs, *states)]
-    with torch.no_grad():
-        assert_near(call(), want, 2e-5)
-    got = call()
-    assert_near(got, want, 2e-5)
-    print(model.explain(laid_out(x), mask=laid_out(live), reset=laid_out(reset)))
-    exact = gradients(want, [exact_x, exact_state, list(weights.values())])
-    assert_near(gradients(got, [x, state, list(model.parameters())]), exact, 2e-4)
+    writer, features = ModelWriter(rng), rng.randint(1, 5)
+    body = f"input {features} {'time_major' * (rng.random() > 0.7)} {writer.layer(features)[0]}"
+    return "\n".join([*writer.cells, f"model M {{ {body} {rng.choice(['', '', '', 'last', 'softmax'])} }}"])

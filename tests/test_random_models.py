@@ -1,0 +1,82 @@
+"""Random models, on every backend, against a float64 reading of the IR before any pass."""
+
+import ctypes
+import os
+import sys
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, note, seed, settings
+from hypothesis import strategies as st
+from random_specs import random_spec
+from reference import run_network
+from support import assert_near, gradients, leaves, random_state, to_exact
+
+from rnnc.passes import plan
+from rnnc.runtime.recurrence import compiled
+
+PROGRAMS, PER_TEST = int(os.environ.get("RNNC_PROGRAMS", 20)), 10
+M_PERTURB = -6
+
+
+@pytest.fixture
+def memory_starts_as_nan(backend):
+    """Both what torch.empty gives and what native code gets from malloc."""
+    mallopt = ctypes.CDLL(None).mallopt if sys.platform == "linux" else lambda *_: None
+    mallopt(M_PERTURB, 256)
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+    mallopt(M_PERTURB, 0)
+
+
+@pytest.mark.filterwarnings("ignore:rnnc runs a layer")
+@pytest.mark.parametrize("number", range(PROGRAMS // PER_TEST))
+def test_values_and_gradients(number, backend, tight_device, persistent, memory_starts_as_nan, monkeypatch):
+    per_part = plan._PER_PART
+
+    @seed(number)
+    @settings(max_examples=PER_TEST + 1, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+    @given(st.randoms(use_true_random=True))  # Hypothesis starts each run with the same example, hence one more
+    def run(rng):
+        compiled.cache_clear()
+        tight_device(rng.choice([227, 24, 16]) * 1024, processors=rng.choice([4, 6]))
+        # A negative price makes the planner share even these narrow cells among programs.
+        monkeypatch.setattr(plan, "_PER_PART", rng.choice([per_part, -1, -1]))
+        compare(backend, rng)
+
+    run()
+
+
+def compare(backend, rng):
+    torch.manual_seed(rng.randrange(2**32))
+    note(spec := random_spec(rng))
+    model, batch, length = backend.compile(spec), rng.choice([1, 2, 5]), rng.randint(1, 4)
+    network, everywhere = model._flow.network, torch.ones(batch, length, dtype=torch.bool)
+    lengths = torch.randint(length + 1, (batch,)) if rng.random() < 0.2 else None
+    mask = torch.rand(batch, length) < 0.7 if lengths is None and rng.random() < 0.4 else None
+    live = torch.arange(length) < lengths[:, None] if lengths is not None else everywhere if mask is None else mask
+    reset, all_states = torch.rand(batch, length) < 0.3 if rng.random() < 0.3 else None, rng.random() < 0.3
+    x = torch.randn(length, batch, 2 * network.input.width, device=backend.device).transpose(0, 1)[..., ::2]
+    x[~live] = torch.nan
+    x, state = x.requires_grad_(), random_state(model, batch)
+
+    def laid_out(tensor):
+        return tensor.transpose(0, 1) if network.time_major and tensor is not None else tensor
+
+    def call():
+        results = model(laid_out(x), lengths, state, mask=laid_out(mask), reset=laid_out(reset), all_states=all_states)
+        return [laid_out(result) if result.dim() == 3 else result for result in leaves(results)]
+
+    weights = {name: to_exact(value) for name, value in model.named_parameters()}
+    exact_x, exact_state = to_exact(x), leaves(to_exact(state))
+    want = run_network(
+        network, weights, exact_x, exact_state, live, ~everywhere if reset is None else reset, all_states
+    )
+    want = [result + 0 * exact_state[0].sum() for result in want]  # so that even a constant has a gradient
+    with torch.no_grad():
+        assert_near(call(), want, 2e-5)
+    got = call()
+    assert_near(got, want, 2e-5)
+    exact = gradients(want, [exact_x, exact_state, list(weights.values())])
+    assert_near(gradients(got, [x, state, list(model.parameters())]), exact, 2e-4)
