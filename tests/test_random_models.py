@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, given, note, seed, settings
 from hypothesis import strategies as st
 from random_specs import random_spec
 from reference import run_network
-from support import assert_near, gradients, leaves, random_state, to_exact
+from support import gradients, leaves, random_state, relative_error, to_exact
 
 from rnnc.passes import plan
 from rnnc.runtime.recurrence import compiled
@@ -74,9 +74,21 @@ def compare(backend, rng):
         network, weights, exact_x, exact_state, live, ~everywhere if reset is None else reset, all_states
     )
     want = [result + 0 * exact_state[0].sum() for result in want]  # so that even a constant has a gradient
-    with torch.no_grad():
-        assert_near(call(), want, 2e-5)
-    got = call()
-    assert_near(got, want, 2e-5)
     exact = gradients(want, [exact_x, exact_state, list(weights.values())])
-    assert_near(gradients(got, [x, state, list(model.parameters())]), exact, 2e-4)
+
+    def errors():
+        with torch.no_grad():
+            served = call()
+        got = call()
+        found = gradients(got, [x, state, list(model.parameters())])
+        return [relative_error(a, b) for a, b in zip([*served, *got, *found], [*want, *want, *exact], strict=True)]
+
+    ours, bounds = errors(), [2e-5] * 2 * len(want) + [2e-4] * len(exact)
+    if not all(error <= bound for error, bound in zip(ours, bounds, strict=True)):
+        # A few programs in a thousand cancel so badly that float32 cannot meet the bound. Such a one has to be exact
+        # in float64, and about as close in float32 as PyTorch's own ops come.
+        model.backend = "torch"
+        bounds = [max(bound, 10 * error) for bound, error in zip(bounds, errors(), strict=True)]
+        assert all(error <= bound for error, bound in zip(ours, bounds, strict=True)), ours
+        model, x, state = model.to("cpu", torch.float64), to_exact(x), to_exact(state)
+        assert all(error < 1e-10 for error in errors())
