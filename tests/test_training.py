@@ -242,3 +242,13 @@ def test_inductor():
     torch.compiler.reset()
     model, x = rnnc.compile(f"model M {{ {SPEC} }}"), torch.randn(2, 3, 3, requires_grad=True)
     assert_gradients_match(torch.compile(model, fullgraph=True)(x, LENGTHS)[0], model, x)
+
+
+def test_tracers_see_real_ops():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    model, x = rnnc.compile(f"model M {{ {SPEC} }}").requires_grad_(False), torch.randn(2, 3, 3)
+    exported = torch.export.export(model, (x,)).module()
+    for traced in (make_fx(model, tracing_mode="fake", _allow_non_fake_inputs=True)(x), make_fx(model)(x), exported):
+        assert_near(traced(2 * x), model(2 * x), 1e-6)
+    assert model.to("meta")(x.to("meta"), LENGTHS)[0].shape == (2, 3, 5)

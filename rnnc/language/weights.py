@@ -64,7 +64,7 @@ class Weights:
     def _declare(self, name: syntax.Name, weight: Weight) -> Node:
         parts = weight.name.split(".")
         prefixes = {".".join(parts[:length]) for length in range(1, len(parts))}
-        if weight.name in self.declared or weight.name in self._prefixes or not prefixes.isdisjoint(self.declared):
+        if weight.name in self.declared or weight.name in self._prefixes or prefixes & self.declared.keys():
             help = "choose another name; `linear` and the norms take one as `name = ...`"
             raise mistake("duplicate", f"`{weight.name}` clashes with an earlier weight", name.span, help)
         value = self.graph.leaf("weight", weight_key(len(self.declared)), Type(weight.shape), weight.name)

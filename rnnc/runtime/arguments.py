@@ -12,6 +12,14 @@ from rnnc.runtime.state import StateLayout
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
 
 
+def autocast_dtype(like: Tensor) -> torch.dtype | None:
+    """What autocast would compute `like` in, or None where it is off or leaves the tensor alone."""
+    device = like.device.type
+    if like.is_meta or not torch.is_autocast_enabled(device) or like.dtype is torch.float64:
+        return None
+    return torch.get_autocast_dtype(device) if like.is_floating_point() else None
+
+
 def as_tensor(value: Any, name: str) -> Tensor:
     if isinstance(value, Tensor):
         return value
@@ -35,7 +43,7 @@ def floats(value: Any, name: str, device: torch.device, dtype: torch.dtype) -> T
         return value.to(device, dtype)  # type: ignore[no-any-return]
     if value.device != device:
         raise InputTypeError(f"{name} must be on {device} like the model, but it is on {value.device}")
-    if value.dtype is not dtype and not (value.is_floating_point() and torch.is_autocast_enabled(device.type)):
+    if value.dtype is not dtype and (dtype is torch.float64 or autocast_dtype(value) is None):
         raise InputTypeError(f"{name} must be {dtype} like the model, but it is {value.dtype}")
     return value
 

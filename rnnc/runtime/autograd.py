@@ -33,8 +33,8 @@ def _call(digest: str, backend: str, precision: str, flags: Sequence[bool]) -> C
 
 
 def is_transformed() -> bool:
-    """Inside vmap, grad, jvp, forward-mode AD or a JIT trace, all of which have to see every op."""
-    if torch._C._are_functorch_transforms_active():
+    """Inside vmap, grad, jvp, forward-mode AD, a trace or a dispatch mode, all of which have to see every op."""
+    if torch._C._are_functorch_transforms_active() or torch._C._len_torch_dispatch_stack():
         return True
     return torch.autograd.forward_ad._current_level >= 0 or torch._C._get_tracing_state() is not None
 

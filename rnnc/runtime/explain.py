@@ -5,6 +5,7 @@ from torch import Tensor
 
 from rnnc.backends.select import dtype_name
 from rnnc.backends.source import indent
+from rnnc.runtime.arguments import autocast_dtype
 from rnnc.runtime.dataflow import Dataflow
 from rnnc.runtime.recurrence import Call, compiled
 from rnnc.runtime.stages import Context, Scans
@@ -12,9 +13,8 @@ from rnnc.summary import launch_title
 
 
 def explain_call(flow: Dataflow, x: Tensor, context: Context) -> str:
-    dtype = context.weights[0].dtype if context.weights else x.dtype
-    if torch.is_autocast_enabled(x.device.type) and dtype is not torch.float64:
-        dtype = torch.get_autocast_dtype(x.device.type)
+    first = context.weights[0] if context.weights else x
+    dtype = autocast_dtype(first) or first.dtype
     like = torch.empty((*x.shape[:2], 0), dtype=dtype, device=x.device)
     trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, *context.weights))
     sizes = f"batch {x.shape[1 - flow.time_axis]}, {x.shape[flow.time_axis]} steps"

@@ -24,6 +24,8 @@ from rnnc.runtime.state import StateLayout
 Express = Callable[[Any, Any, list[Tensor]], tuple[Any, Any] | None]
 """(input, state, contiguous float32 weights) -> (outputs, state)"""
 
+_MAX_STAGES = 200
+"""Python takes quadratic time to compile a much longer function."""
 _HEADER = """\
 from torch import Tensor, float32, get_num_threads, int64
 from torch._C._dynamo.guards import _empty_strided_cpu as empty  # half the time of torch.empty
@@ -32,6 +34,8 @@ from torch._C._dynamo.guards import _empty_strided_cpu as empty  # half the time
 
 def build_express(flow: Dataflow, one_step: bool, frozen: list[Tensor] | None) -> Express | None:
     """With `frozen` weights, they are packed now. None if some layer needs PyTorch around its loop."""
+    if len(flow.stages) > _MAX_STAGES:
+        return None
     loops = {}
     for stage in flow.stages:
         if isinstance(stage, Scans):

@@ -123,7 +123,7 @@ class _Wired:
         assert like is not None
         runner, _ = self.runners.get(self._backend, self._precision, like)
         inputs = [tensors[position] for position in self._takes]
-        if torch._C._is_any_autocast_enabled():  # everything has been cast already
+        if torch._C._is_any_autocast_enabled() and not like.is_meta:  # everything has been cast already
             with torch.autocast(like.device.type, enabled=False):
                 outputs = runner(like, packed, *inputs)
         else:

@@ -13,7 +13,7 @@ from torch.nn import functional
 from rnnc.backends.torch.run import activation
 from rnnc.ir import network as ir
 from rnnc.runtime import autograd
-from rnnc.runtime.arguments import check_range
+from rnnc.runtime.arguments import autocast_dtype, check_range
 from rnnc.runtime.recurrence import register
 
 
@@ -66,9 +66,7 @@ class Scans:
                     state = x.new_zeros((x.shape[1 - self.time_axis], width))
                 inputs.append(state)
             inputs += [context.weights[position] for position in self.weights[index]]
-        device = sources[0].device.type
-        if torch.is_autocast_enabled(device):
-            dtype = torch.get_autocast_dtype(device) if sources[0].dtype is not torch.float64 else torch.float64
+        if (dtype := autocast_dtype(sources[0])) is not None:
             inputs = [t if t is None or t.dtype is torch.bool else t.to(dtype) for t in inputs]
         flags = [live is not None, reset is not None, context.all_states, context.training and self.is_noisy]
         packed = None if context.packed is None else context.packed.setdefault(self, {})

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from rnnc.errors import InputError, InputTypeError
 from rnnc.ir.network import Weight
+from rnnc.runtime.arguments import autocast_dtype
 
 
 class Weights(nn.Module):
@@ -77,7 +78,10 @@ class WeightTree:
         for name, shape, value in zip(self.names, self._shapes, values, strict=True):
             if value.shape != shape:
                 raise InputError(f"the weight {name} must have shape {list(shape)}, but it has {list(value.shape)}")
-            same_dtype = value.dtype is values[0].dtype or torch.is_autocast_enabled(value.device.type)
+            same_dtype = value.dtype is values[0].dtype or None not in (
+                autocast_dtype(value),
+                autocast_dtype(values[0]),
+            )
             if not same_dtype or value.device != values[0].device:
                 first = f"{self.names[0]} is {values[0].dtype} on {values[0].device}"
                 raise InputTypeError(f"the weight {name} is {value.dtype} on {value.device}, but {first}")

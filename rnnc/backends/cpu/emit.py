@@ -40,9 +40,22 @@ class Form:
 
 def module_text(layout: Layout, machine: Machine, form: Form, pool: bool) -> str:
     module = ir.Module("rnnc")
-    names = {node: f"product.{number}" for number, node in enumerate(layout.products)}
+    names, defined = {}, dict[object, str]()
     for node, product in layout.products.items():
-        define_product(module, machine, names[node], layout, product, _strides(layout, node, form), form.packs)
+        strides = _strides(layout, node, form)
+        shape = (
+            len(product.sources),
+            product.gates,
+            product.width,
+            product.heads,
+            product.depth,
+            product.pitch,
+            strides,
+        )
+        if (key := shape if form.packs else node) not in defined:  # packed products of one shape share their code
+            defined[key] = f"product.{len(defined)}"
+            define_product(module, machine, defined[key], layout, product, strides, form.packs)
+        names[node] = defined[key]
     packer = Code(module, machine, "pack.share", [POINTER, INDEX, INDEX, POINTER])
     _emit_packer(packer, layout, form)
     worker = Code(module, machine, "run.share", [POINTER, INDEX, INDEX, POINTER, POINTER])
@@ -225,7 +238,9 @@ class _Worker:
 
     def _product(self, node: Node, rows: list[Value], backward: Value) -> None:
         units = map(self.code.index, self.frame.ranges[node.type.width])
-        self.code.call(self.names[node], VOID, self.code.parameters[0], self.frame.packed, *rows, *units, backward)
+        product, (operands, operand_rows, results, *rest) = self.layout.products[node], rows
+        pointers = self.frame.packed.at(product.packed), operands, operand_rows, results.at(product.result)
+        self.code.call(self.names[node], VOID, self.code.parameters[0], *pointers, *rest, *units, backward)
 
     def _step(self, step: Value, early: Value) -> None:
         code, layout, count, operands = self.code, self.layout, self.rows, self.operands

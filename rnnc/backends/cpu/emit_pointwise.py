@@ -113,7 +113,7 @@ class Row:
     def segment(self, number: int, published: Mapping[Node, list[int]]) -> None:
         """The pointwise work before phase `number`, or after the last. `published` gives operands their offsets."""
         layout = self.frame.layout
-        loop, computed, is_last = layout.loop, layout.segments[number], number == len(layout.phases)
+        loop, computed, is_last = layout.loop, dict.fromkeys(layout.segments[number]), number == len(layout.phases)
         earlier = {node for segment in layout.segments[:number] for node in segment}
         stores = [(port, node) for port, node in loop.stores if node in computed or (is_last and node not in earlier)]
         saves = [(self.record, layout.slots[node], node) for node in computed if node in layout.slots]

@@ -56,7 +56,7 @@ def define_product(
         # Every other step goes backward, and so starts on the weights that are still in cache.
         first = (backward > 0).select(start + last - forward, forward)
         if packs or not product.can_skip_packing:
-            base = packed.at(product.packed).at(first * (product.floats // product.padded))
+            base = packed.at(first * (product.floats // product.padded))
             weights, steps = [base.at(n * machine.lanes) for n in range(len(columns))], [line] * len(columns)
         else:
             sources = [(product.sources[0][gate], unit) for gate, unit in columns]
@@ -71,7 +71,7 @@ def define_product(
             sums = _sums(code, product, rows(operand_rows, own, strides[0]), weights, steps)
             for row, values in zip(rows(result_rows, results.at(first), strides[1]), sums, strict=True):
                 for (gate, unit), value in zip(columns, values, strict=True):
-                    code.store(value, row.at(product.result + gate * product.padded + unit))
+                    code.store(value, row.at(gate * product.padded + unit))
 
         each_tile(code, count, machine.tile_rows(len(columns)), tile)
 

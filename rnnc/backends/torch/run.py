@@ -31,12 +31,15 @@ class HostRunner:
         self._precision = cuda_precision
 
     def __call__(self, like: Tensor, packed: Packed, *inputs: Tensor | None) -> Sequence[Tensor]:
+        matmul = torch.backends.cuda.matmul
         if self._precision is None:
             return self._run(like, packed, *inputs)
         # A recurrent layer follows PyTorch's TF32 switch for RNNs, but cuBLAS reads only the one for matmul.
         with _precision_lock:
-            matmul = torch.backends.cuda.matmul
-            previous, matmul.fp32_precision = matmul.fp32_precision, self._precision
+            previous = matmul.fp32_precision
+            if (previous == "tf32") == (self._precision == "tf32"):
+                return self._run(like, packed, *inputs)
+            matmul.fp32_precision = self._precision
             try:
                 return self._run(like, packed, *inputs)
             finally:
