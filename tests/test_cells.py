@@ -131,7 +131,7 @@ def test_cell_matches_its_paper(call, backend, tight_device, persistent):
 
 
 def test_layer_norm_of_values_far_from_zero(backend, tight_device, persistent, monkeypatch):
-    monkeypatch.setattr("rnnc.passes.plan._PER_PART", -1)
+    monkeypatch.setattr("rnnc.passes.plan_cost._PER_PART", -1)
     tight_device(96 * 1024)
     model = backend.compile("cell c { state h: 50 \n h' = layer_norm(x + h) \n output h' } model M { input 50 c }")
     x = backend.randn(2, 1, 50) + 3000

@@ -7,7 +7,8 @@ import pytest
 
 from rnnc.language import check, source_of
 from rnnc.listing import Listing, Setting
-from rnnc.passes.plan import TARGETS, Arithmetic, shared_bytes
+from rnnc.passes.plan import TARGETS, Arithmetic
+from rnnc.passes.plan_cost import shared_bytes
 
 
 def kernels(body, batch, dtype="bfloat16", target="cuda:90", ieee=False, **flags):

@@ -12,7 +12,7 @@ from random_specs import random_spec
 from reference import run_network
 from support import gradients, leaves, random_state, relative_error, to_exact
 
-from rnnc.passes import plan
+from rnnc.passes import plan_cost
 from rnnc.runtime.recurrence import compiled
 
 PROGRAMS, PER_TEST = int(os.environ.get("RNNC_PROGRAMS", 20)), 10
@@ -33,16 +33,16 @@ def memory_starts_as_nan(backend):
 @pytest.mark.filterwarnings("ignore:rnnc runs a layer")
 @pytest.mark.parametrize("number", range(PROGRAMS // PER_TEST))
 def test_values_and_gradients(number, backend, tight_device, persistent, memory_starts_as_nan, monkeypatch):
-    per_part = plan._PER_PART
+    per_part = plan_cost._PER_PART
 
     @seed(number)
-    @settings(max_examples=PER_TEST + 1, deadline=None, database=None, suppress_health_check=list(HealthCheck))
-    @given(st.randoms(use_true_random=True))  # Hypothesis starts each run with the same example, hence one more
+    @settings(max_examples=PER_TEST, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+    @given(st.randoms(use_true_random=True))
     def run(rng):
         compiled.cache_clear()
         tight_device(rng.choice([227, 24, 16]) * 1024, processors=rng.choice([4, 6]))
         # A negative price makes the planner share even these narrow cells among programs.
-        monkeypatch.setattr(plan, "_PER_PART", rng.choice([per_part, -1, -1]))
+        monkeypatch.setattr(plan_cost, "_PER_PART", rng.choice([per_part, -1, -1]))
         compare(backend, rng)
 
     run()

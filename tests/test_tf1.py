@@ -70,6 +70,11 @@ def test_weights_are_made_at_the_first_call_and_can_be_shared():
         tf1.dynamic_rnn(tf1.MultiRNNCell([tf1.GRUCell(4)] * 2), torch.randn(2, 3, 5))
 
 
+def test_a_cell_can_be_moved_before_its_first_call():
+    cell = tf1.BasicLSTMCell(2).double()
+    assert cell(torch.ones(1, 3).double(), cell.zero_state(1))[0].dtype is cell.kernel.dtype is torch.float64
+
+
 def test_bad_input_is_treated_as_tensorflow_treats_it():
     cell, x = tf1.BasicLSTMCell(2), torch.randn(2, 3, 4)
     assert_near(tf1.dynamic_rnn(cell, x, [9, -1]), tf1.dynamic_rnn(cell, x, [3, 0]), 0)

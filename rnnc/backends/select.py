@@ -119,9 +119,8 @@ class Runners:
                 from rnnc.backends.triton.run import TritonRunner
 
                 arithmetic = Arithmetic(dtype_name(dtype), ieee=cuda_precision == "ieee")
-                return TritonRunner(
-                    self.launch, batch, device, arithmetic, cuda_precision, backend == "gluon"
-                ), f"{backend}, because {reason}"
+                runner = TritonRunner(self.launch, batch, device, arithmetic, cuda_precision, backend == "gluon")
+                return runner, f"{backend}, because {reason}"
         except Unplannable as error:
             reason = str(error)
             _warn_once(f"rnnc runs a layer on the slower PyTorch backend, because {reason}")

@@ -55,7 +55,7 @@ def _tiles(loop: GateLoop, parts: int) -> LoopPlan | None:
         )
     plan = LoopPlan(1, parts, tuple(blocks.items()), 8, len(loop.phases) if parts > 1 else 0, in_registers=True)
     products = [_product(node, plan) for node in loop.products]
-    columns = [product.gates * blocks[node.type.width] for node, product in zip(loop.products, products, strict=True)]
+    columns = [plan.columns(node) for node in loop.products]
     # Warps that find no columns left hold copies, so narrow products count as wider.
     size = sum(2 * max(n, 16 * plan.warps // p.split) * p.depth for n, p in zip(columns, products, strict=True))
     if size > _WEIGHT_BYTES or (parts == 1 and any(product.split > 4 for product in products)):
@@ -73,5 +73,5 @@ def _product(node: Node, plan: LoopPlan) -> ProductPlan:
         split = power_of_two(len(node.args))
         return ProductPlan(gates, pitch, split * pitch, (split * pitch,), 0, True, split)
     depth = len(node.args) * pitch
-    split = 8 if gates * plan.block(node.type.width) < 128 and depth % (8 * _WARP_DEPTH) == 0 else 4
+    split = 8 if plan.columns(node) < 128 and depth % (8 * _WARP_DEPTH) == 0 else 4
     return ProductPlan(gates, pitch, depth, chunks(depth, power_of_two(depth)), 0, True, split)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +23,8 @@ if TYPE_CHECKING:
     from rnnc.runtime.express import Express
 
 
-class Bound(NamedTuple):
+@dataclass(slots=True)
+class Bound:
     """What the holder of the weights brings to a call."""
 
     weights: list[Tensor]
@@ -83,10 +85,10 @@ class Engine:
         return explain_call(self.flow, x, bound.context([], live, reset))
 
     def _short_cut(self, bound: Bound, one_step: bool, inputs: Any, state: Any) -> tuple[Any, Any] | None:
-        weights, training, backend, _, packed = bound
+        weights, packed = bound.weights, bound.packed
         if torch.compiler.is_compiling() or torch._C._is_any_autocast_enabled() or is_transformed():
             return None
-        if backend not in ("auto", "cpu") or (training and self.flow.is_noisy):
+        if bound.backend not in ("auto", "cpu") or (bound.training and self.flow.is_noisy):
             return None
         built = self._express if packed is None else packed
         if packed is None:

@@ -46,6 +46,13 @@ class RNNCell(nn.Module):
     state_size: Any
     output_size: int
 
+    _anchor: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        # Follows .to(), which a cell has no weights to do before its first call.
+        self.register_buffer("_anchor", torch.empty(0), persistent=False)
+
     def run(self, x: Tensor, state: Any, along: Pass) -> Run:
         raise NotImplementedError(f"{type(self).__name__} is not one of rnnc's cells: write it in a spec instead")
 
@@ -56,11 +63,11 @@ class RNNCell(nn.Module):
         return y.squeeze(1), state
 
     def zero_state(self, batch_size: int, dtype: torch.dtype | None = None) -> Any:
-        layout, like = StateLayout(_tree(self.state_size)), next(self.parameters(), torch.empty(0))
+        layout, like = StateLayout(_tree(self.state_size)), next(self.parameters(), self._anchor)
         return layout.nest(like.new_zeros((batch_size, width), dtype=dtype) for width in layout.widths)
 
     def as_input(self, inputs: Any, axes: tuple[str, ...]) -> Tensor:
-        like = next(self.parameters(), inputs if isinstance(inputs, Tensor) else torch.empty(0))
+        like = next(self.parameters(), inputs if isinstance(inputs, Tensor) else self._anchor)
         x = arguments.floats(inputs, "inputs", like.device, like.dtype)
         if x.dim() != len(axes) + 1 or not x.is_floating_point():
             raise InputError(

@@ -13,8 +13,9 @@ from rnnc.backends.triton.emit_scan import ScanEmitter
 from rnnc.backends.triton.layout import Layout
 from rnnc.ir.names import Names
 from rnnc.passes.launch import Launch
-from rnnc.passes.plan import Arithmetic, Device, LoopPlan, plan_launch
+from rnnc.passes.plan import Arithmetic, Device, LoopPlan
 from rnnc.passes.plan_registers import plan_registers
+from rnnc.passes.plan_tiles import plan_launch
 
 
 @dataclass(frozen=True)
@@ -85,9 +86,8 @@ def _emit(launch: Launch, plans: tuple[LoopPlan, ...], arithmetic: Arithmetic, i
     signature: dict[str, str] = {}
     dispatch, start = ["program = tl.program_id(0)"], ""
     for index, (layout, reverse) in enumerate(zip(layouts, launch.reverse, strict=True)):
-        emitter = (GluonEmitter if layout.plan.in_registers else ScanEmitter if layout.plan.scan else LoopEmitter)(
-            layout, launch.time_major
-        )
+        kind = GluonEmitter if layout.plan.in_registers else ScanEmitter if layout.plan.scan else LoopEmitter
+        emitter = kind(layout, launch.time_major)
         scratch = f"*{TRITON_TYPES[arithmetic.dtype]}" if layout.plan.in_registers else "*u8"
         own = emitter.parameters | ({"scratch": scratch} if layout.plan.exchanges else {}) | {"tiles": "i32"}
         if (key := (*own, *emitter.body)) not in defined:

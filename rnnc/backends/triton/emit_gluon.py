@@ -60,8 +60,7 @@ class GluonEmitter(LoopEmitter):
                 product.split - len(node.args)
             )
             operands = [f"from_registers(({tuple_of([*map(self._narrowed, node.args), *padding])}))"]
-        columns = product.gates * self.plan.block(node.type.width)
-        yield f"{shares} = no_shares({product.split}, {columns}, {self.plan.rows})"
+        yield f"{shares} = no_shares({product.split}, {self.plan.columns(node)}, {self.plan.rows})"
         for operand, weights in zip(operands, self.held[node], strict=True):
             yield f"{shares} = add_product({shares}, {weights}, {operand})"
         yield f"{self._gate_names(node)} = to_gates({shares}, {product.gates}, CELL)"

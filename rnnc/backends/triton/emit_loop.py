@@ -325,7 +325,7 @@ class LoopEmitter:
         else:
             operands = [self._narrowed(gate) for gate in node.args]
             operands = [f"tl.trans({operand})" if product.flip else operand for operand in operands]
-        shape = [self.plan.rows, product.gates * self.plan.block(node.type.width)]
+        shape = [self.plan.rows, self.plan.columns(node)]
         shape = shape[::-1] if product.flip else [product.split, *shape] if product.split > 1 else shape
         yield f"{total} = tl.zeros({tuple(shape)}, tl.float32)"
         for operand, weights in zip(operands, self.held[node], strict=True):
