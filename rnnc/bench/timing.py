@@ -1,5 +1,6 @@
 """Measuring time and memory."""
 
+import gc
 import os
 import statistics
 import time
@@ -48,6 +49,7 @@ def graphed(call: Call) -> Call:
 
 def peak_bytes(call: Call, device: torch.device) -> int:
     """The most memory that PyTorch holds during `call`, beyond what it held before."""
+    gc.collect()  # or earlier garbage could be freed during the call, and hide what that takes
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)

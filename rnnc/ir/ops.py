@@ -121,13 +121,13 @@ _TABLE = [
     Op("transpose", "torch.t({0})", vjp=lambda g, out, w: [g.transpose()]),
     # Only derivatives hold these three, and second derivatives are left to PyTorch.
     Op("diagonal_blocks", lambda node: f"diagonal_blocks({{0}}, {node.attrs[0]})"),
-    Op("total", "torch.sum({0}, (0, 1))", collective=True),
+    Op("total", "torch.sum(torch.flatten({0}, 0, -2), 0)", collective=True),
     Op("outer", "outer({0}, {1}, like)", collective=True),
 ]
 OPS = {op.name: op for op in _TABLE}
 
 LEAVES = ("sequence", "state", "weight")
-"""Nodes whose values the caller supplies. Nor are `constant` and `noisy` in OPS; the first pass removes `noisy`."""
+"""What the caller supplies. These, `constant`, `final` (a state after the loop) and `noisy` are not in OPS."""
 
 
 def is_pointwise(node: Node) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from rnnc.ir.graph import Graph, Node, Rule, dependents, rewrite, walk
+from rnnc.ir.ops import is_collective
 
 INPUT, OUTPUT, LIVE, RESET = "x", "y", "live", "reset"
 """Keys of the sequences that a step reads and writes. The other keys come from the functions below."""
@@ -70,6 +71,10 @@ class Step:
     def recurrent(self) -> set[Node]:
         """The nodes that depend on state."""
         return dependents(walk(self.roots), lambda node: node.op == "state")
+
+    def exchanges(self) -> bool:
+        """Whether a next state depends on a product or a sum of state."""
+        return any(map(is_collective, self.recurrent().intersection(walk(state.next for state in self.states))))
 
     def rewritten(self, rule: Rule, graph: Graph | None = None) -> Step:
         roots = [*(state.value for state in self.states), *self.roots, *([self.live] if self.live else [])]

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from rnnc.ir.step import Program, Step
+from rnnc.passes.accumulate_totals import accumulate_totals
 from rnnc.passes.differentiate import differentiate
 from rnnc.passes.fuse_gates import fuse_gates
 from rnnc.passes.hoist import hoist
@@ -37,7 +38,7 @@ def lower(step: Step, variant: Variant, observe: Observer = lambda name, ir: Non
     if variant.gradients is not None:
         step, derivative = differentiate(step, variant.gradients)
         observe("differentiate", derivative)
-        backward = hoist(derivative)  # the same pass moves the weight gradients out of this loop
+        backward = hoist(accumulate_totals(derivative))  # the same pass moves the weight gradients out of this loop
     forward = hoist(step)
     observe("hoist", forward)
     if backward:

@@ -19,7 +19,7 @@ def hoist(step: Step) -> Program:
     nodes, recurrent = walk(step.roots), step.recurrent()
     nexts = [state.next for state in step.states]
     feeding = set(walk(nexts))
-    exchanges = any(is_collective(node) for node in feeding & recurrent)
+    exchanges = step.exchanges()
 
     def can_leave(node: Node) -> bool:
         is_row_reduction = node.op in ("sum", "variance") and node.type.per_row
@@ -27,12 +27,20 @@ def hoist(step: Step) -> Program:
 
     later = dependents(nodes, lambda node: node in recurrent and can_leave(node) and node not in feeding)
 
-    def in_loop(node: Node) -> bool:
-        return node in recurrent and node not in later
-
     def is_read(node: Node) -> bool:
         is_whole = node.op in ("sequence", "weight") or can_leave(node) or node.type.is_matrix
         return is_whole and node not in recurrent
+
+    # What follows pointwise from values that the loop holds anyway is made there too, even if no state needs it.
+    held = set(walk(recurrent - later, is_read))
+    hoisted = set(walk(filter(is_read, held)))
+    for node in nodes:
+        if node not in later and not is_read(node) and any(arg in held and _is_data(arg) for arg in node.args):
+            held.add(node)
+
+    def in_loop(node: Node) -> bool:
+        is_made_there = node in held and _is_data(node) and node not in hoisted and node.op != "slice"
+        return node not in later and (node in recurrent or (is_made_there and not is_read(node)))
 
     wide = {step.results[key] for key in step.wide & step.results.keys()}
     needed = [node for node in walk(step.results.values(), in_loop) if in_loop(node)]
@@ -55,6 +63,10 @@ def hoist(step: Step) -> Program:
     writes = tuple(Write(node, node in wide) for node in written)
     wide_reads = frozenset(node for node in reads if node.op == "sequence" and node.attrs[0] in step.wide)
     return around(Loop(tuple(reads), step.states, tuple(body), writes, wide_reads), results, step.wide)
+
+
+def _is_data(node: Node) -> bool:
+    return node.type.per_row and not node.type.boolean
 
 
 def around(loop: Loop, results: dict[str, Node], wide: frozenset[str]) -> Program:

@@ -62,7 +62,8 @@ def host_source(launch: Launch, products: str) -> str:
         parameters += [writer.bind(node) for node in program.inputs.values()]
         before += writer.statements(program.before)
         arguments += [writer[node] for node in (*loop.reads, *(state.value for state in loop.states))]
-        finals = [names.fresh(f"{state.value.name}_final") for state in loop.states]
+        used = {node.attrs[0]: writer.bind(node) for node in program.after if node.op == "final"}
+        finals = [used.get(state.key) or names.fresh(f"{state.value.name}_final") for state in loop.states]
         returned += [*(writer.bind(write.value) for write in loop.writes), *finals]
         after += writer.statements(program.after)
         outputs += [*_results(program, writer), *finals]
