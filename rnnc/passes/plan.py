@@ -57,6 +57,12 @@ class ProductPlan:
     """Whether the weights are the left operand."""
     split: int
     """How many warps share the inner dimension."""
+    group: int = 1
+    """How many programs share the inner dimension. `held` then covers one's share, for the columns of all."""
+    staged: int = 0
+    """In a wide plan: how many of the held chunks are in shared memory, since the registers are full."""
+    polled: int = 0
+    """In a wide plan: how many chunks of the operand are waited for at once."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +83,23 @@ class LoopPlan:
     in_registers: bool = False
     """Whether weights are held in registers, and parts poll on the data after `delay` cycles."""
     delay: int = 0
+    cluster: bool = False
+    """Whether the parts are a thread-block cluster, and write to each other's shared memory."""
+    wide: bool = False
+    """Whether products with weights in registers use wgmma, for 8 rows and more."""
+    slots: int = 0
+    """The steps that a ring has room for, where parts poll."""
+    lookahead: int = 0
+    """How many steps ahead sequences are fetched into L2."""
+
+    @property
+    def peers(self) -> int:
+        """The size of the cluster, or 0."""
+        return self.parts * self.cluster
+
+    def resident(self, processors: int) -> int:
+        """How many tiles of rows run at once. A cluster has to fit one group of processors, and the groups differ."""
+        return max(1, processors * 7 // 8 // power_of_two(self.parts) if self.cluster else processors // self.parts)
 
     def owned(self, width: int) -> int:
         """How many units a part owns, which is less than its block where heads are no power of two."""

@@ -1,82 +1,165 @@
 """Plan loops whose weights stay in registers, and whose programs poll on the data instead of meeting at a counter.
 
-A step then costs what each program polls, so a program gets few rows and many units. docs/kernels.md has the timings.
+docs/kernels.md describes the forms, and has the timings behind the constants.
 """
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import product as combinations
 
 from rnnc.ir.graph import Node
-from rnnc.passes.plan import KB, Arithmetic, Device, LoopPlan, ProductPlan, ceil_div, chunks, power_of_two, round_up
+from rnnc.passes.plan import KB, Arithmetic, Device, LoopPlan, ProductPlan, ceil_div, power_of_two, round_up
+from rnnc.passes.plan_register_cost import polled_bytes, step_time
 from rnnc.passes.split_gates import GateLoop
 
-_WEIGHT_BYTES = 128 * KB
-"""Half of a processor's registers."""
-_MAX_ROWS = 8
-"""One tensor-core tile. With 32, registers spill."""
+_WEIGHT_REGISTERS = 128
+"""In each thread. A cell with norms gets half, since their gradients need the rest."""
+_NARROW_ROWS, _WIDE_ROWS = 8, 64
+_MAX_UNITS = 2048
+"""Rows times units of one gate in one program. More would spill registers."""
 _WARP_BYTES = 64
 """The least of the inner dimension that gives each thread of a warp one 16-byte word."""
-_FREE_BYTES = 4 * KB
-"""Polling up to this much costs about the same. From here on it pays to wait before the first poll."""
+_CHUNK_BYTES = 64 * KB
+"""A chunk of weights, which is either in registers or in shared memory."""
+_POLL_BYTES = 32 * KB
+"""How much of a wide product's operand is polled at once."""
+_RING_BYTES = 8 * KB * KB
+"""All rings in global memory together, so that they stay in L2."""
+_CLUSTER_SLOTS = 4
+_LOOKAHEAD = 4
 
 
 def plan_registers(
     loops: Sequence[GateLoop], batch: int, device: Device, arithmetic: Arithmetic, rank: int = 0
 ) -> tuple[LoopPlan, ...] | None:
-    """None where this form does not apply: exact float32, no product, or too many weights or rows."""
-    ranked = [[*_ranked(loop, batch, device.processors // len(loops), arithmetic.bytes)] for loop in loops]
-    if arithmetic.ieee or not all(ranked):
-        return None
-    plans = [own[min(rank, len(own) - 1)] for own in ranked]
-    return tuple(replace(plan, warps=max(other.warps for other in plans)) for plan in plans)
+    """None where this form does not apply: exact float32, no product, or too many weights."""
+    ranked = [] if arithmetic.ieee else ranked_plans(loops, batch, device, arithmetic.bytes)
+    return ranked[min(rank, len(ranked) - 1)] if ranked else None
 
 
-def _ranked(loop: GateLoop, batch: int, processors: int, size: int) -> Iterator[LoopPlan]:
-    """`size` is the bytes of an operand's element."""
-
-    def polled(plan: LoopPlan) -> int:
-        return plan.rows * max(product.depth for product in plan.products) * size if plan.exchanges else 0
-
-    shares = [(parts, parts > 1) for parts in (1, *loop.head_groups)]
-    shares += [(ceil_div(loop.widths[0], units), False) for units in (32, 64, 16, 8)]
-    plans = []
-    for parts, by_heads in dict.fromkeys(shares) if loop.products else ():
-        plan = _tiles(loop, parts, by_heads, size)
-        if plan and plan.parts <= processors:
-            plans.append(replace(plan, rows=power_of_two(ceil_div(batch, processors // plan.parts))))
-    plans.sort(key=lambda plan: max(polled(plan), _FREE_BYTES))
-    for patience in (1, 2, 0.5, 0):  # the others are for a measured search
-        for plan in (plan for plan in plans if plan.rows <= _MAX_ROWS):
-            cycles = min(1100, 125 * math.sqrt(polled(plan) / KB))
-            yield replace(plan, delay=round(patience * cycles) if polled(plan) >= _FREE_BYTES or patience > 1 else 0)
+def ranked_plans(loops: Sequence[GateLoop], batch: int, device: Device, size: int) -> list[tuple[LoopPlan, ...]]:
+    """From the cheapest. Loops in one launch have the same warps and cluster. `size` is the bytes of an operand."""
+    share = replace(device, processors=device.processors // len(loops))
+    first, *others = (sorted(_priced(loop, batch, share, size), key=lambda pair: pair[0]) for loop in loops)
+    launches = []
+    for time, plan in first:
+        fitting = [[(t, p) for t, p in own if (p.warps, p.peers) == (plan.warps, plan.peers)] for own in others]
+        if all(fitting):
+            times, plans = zip((time, plan), *(own[0] for own in fitting), strict=True)
+            launches.append((max(times), plans))
+    return [plans for _, plans in sorted(launches, key=lambda pair: pair[0])]
 
 
-def _tiles(loop: GateLoop, parts: int, by_heads: bool, size: int) -> LoopPlan | None:
-    exchanges, warp_depth = len(loop.phases) if parts > 1 and not by_heads else 0, _WARP_BYTES // size
-    blocks = {
-        w: max(warp_depth // 4 if exchanges else warp_depth, power_of_two(ceil_div(w, parts))) for w in loop.widths
-    }
-    for node in loop.products:  # a tensor-core tile has 16 columns
-        blocks[node.type.width] = max(blocks[node.type.width], 16 // power_of_two(node.attrs[0].gates))
-    plan = LoopPlan(1, parts, tuple(blocks.items()), 8, exchanges, by_heads=by_heads, in_registers=True)
-    products = [_product(node, plan, warp_depth) for node in loop.products]
-    columns, split = [plan.columns(node) for node in loop.products], max(product.split for product in products)
-    # Warps that find no columns left hold copies, so narrow products count as wider.
-    held = sum(size * max(n, 16 * plan.warps // p.split) * p.depth for n, p in zip(columns, products, strict=True))
-    budget = _WEIGHT_BYTES // 2 if loop.has_sums else _WEIGHT_BYTES  # a norm's gradients need the rest
-    if held > budget or (not exchanges and split > 4):
-        return None
-    return replace(plan, products=tuple(products), warps=4 if held <= budget // 2 and split <= 4 else 8)
+def _priced(loop: GateLoop, batch: int, device: Device, size: int) -> Iterator[tuple[float, LoopPlan]]:
+    for plan in dict.fromkeys(_candidates(loop, batch, device, size)) if loop.products else ():
+        if _fits(loop, plan, device, size):
+            waves = ceil_div(plan.row_tiles(batch), plan.resident(device.processors))
+            yield waves * step_time(loop, plan, size), _timed(plan, device, size)
 
 
-def _product(node: Node, plan: LoopPlan, warp_depth: int) -> ProductPlan:
-    gates, width = power_of_two(node.attrs[0].gates), node.args[0].type.width
-    if not plan.exchanges:
-        split, pitch = power_of_two(len(node.args)), plan.block(width)
-        return ProductPlan(gates, pitch, split * pitch, (split * pitch,), 0, True, split)
-    pitch = round_up(width, warp_depth // 4)
-    depth = len(node.args) * pitch
-    split = 8 if plan.columns(node) < 128 and depth > 4 * warp_depth else 4
-    depth = round_up(depth, max(split * warp_depth, power_of_two(depth) // 4))  # each chunk is a wait of its own
-    return ProductPlan(gates, pitch, depth, chunks(depth, power_of_two(depth)), 0, True, split)
+def _candidates(loop: GateLoop, batch: int, device: Device, size: int) -> Iterator[LoopPlan]:
+    is_hopper = device.capability == 90
+    counts = sorted({ceil_div(loop.widths[0], 8 << shift) for shift in range(5)} - {1})
+    outlines = [(parts, 0, False, False) for parts in (1, *loop.head_groups)]
+    outlines += [(parts, len(loop.phases), False, False) for parts in counts]
+    if is_hopper:  # Triton launches no cluster of 9 to 15
+        outlines += [(parts if parts <= 8 else 16, len(loop.phases), True, False) for parts in counts if parts <= 16]
+        outlines += [(parts, len(loop.phases), False, True) for parts in counts]
+    for (parts, exchanges, cluster, wide), warps in combinations(outlines, (8, 4)):
+        least = _WARP_BYTES // size // (4 if exchanges else 1)
+        blocks = {width: max(least, power_of_two(ceil_div(width, parts))) for width in loop.widths}
+        for node in () if wide else loop.products:  # a tensor-core tile has 16 columns
+            blocks[node.type.width] = max(blocks[node.type.width], 16 // power_of_two(node.attrs[0].gates))
+        outline = LoopPlan(1, parts, tuple(blocks.items()), warps, exchanges, by_heads=parts > 1 and not exchanges)
+        outline = replace(outline, in_registers=True, cluster=cluster, wide=wide)
+        for choice in (1, 2, 4):
+            yield from (_wide if wide else _narrow)(loop, outline, choice, batch, device, size)
+
+
+def _with_rows(plan: LoopPlan, batch: int, device: Device, least: int, most: int) -> Iterator[LoopPlan]:
+    """The fewest rows that let all tiles run at once, and half as many."""
+    if plan.parts <= device.processors:
+        rows = min(most, power_of_two(ceil_div(batch, plan.resident(device.processors))))
+        yield from (replace(plan, rows=max(least, n)) for n in (rows, rows // 2) if n == rows or n >= _NARROW_ROWS)
+
+
+def _pitch(node: Node, loop: GateLoop, plan: LoopPlan, size: int) -> int:
+    """The widest operand is published with its padding, so that no part can run ahead of one that owns only that."""
+    width = node.args[0].type.width
+    if width == max(other.args[0].type.width for other in loop.products):
+        return plan.parts * plan.block(width)
+    return round_up(width, 16 // size)
+
+
+def _narrow(loop: GateLoop, plan: LoopPlan, copies: int, batch: int, device: Device, size: int) -> Iterator[LoopPlan]:
+    """`copies` warps read each share of an operand, and have different columns."""
+    products = []
+    for node in loop.products:
+        gates = power_of_two(node.attrs[0].gates)
+        if plan.exchanges:
+            pitch, split = _pitch(node, loop, plan, size), plan.warps // min(copies, plan.columns(node) // 16)
+            depth = round_up(len(node.args) * pitch, split * _WARP_BYTES // size)
+        else:
+            pitch, split = plan.block(node.args[0].type.width), power_of_two(len(node.args))
+            depth = split * pitch
+        if not (split > 1 if plan.exchanges else split <= 4):  # adding up shares is the step's block barrier
+            return
+        chunk = depth & -depth
+        products.append(ProductPlan(gates, pitch, depth, (chunk,) * (depth // chunk), 0, True, split))
+    yield from _with_rows(replace(plan, products=tuple(products)), batch, device, 1, _NARROW_ROWS)
+
+
+def _wide(loop: GateLoop, plan: LoopPlan, boost: int, batch: int, device: Device, size: int) -> Iterator[LoopPlan]:
+    """A group has `boost` times as many members as it takes to give each warp 16 columns."""
+    groups = [max(1, boost * 16 * plan.warps // plan.columns(node)) for node in loop.products]
+    plan = replace(plan, parts=round_up(plan.parts, max(groups)))
+    for sized in _with_rows(plan, batch, device, _NARROW_ROWS, _WIDE_ROWS):
+        products, room = [], _weight_registers(loop) * 128 * plan.warps
+        for node, group in zip(loop.products, groups, strict=True):
+            pitch, columns = _pitch(node, loop, plan, size), group * plan.columns(node)
+            share = ceil_div(len(node.args) * pitch, group)
+            share = round_up(share, max(128 // size, power_of_two(share) // 8))
+            chunk = min(share & -share, _POLL_BYTES // sized.rows // size, max(128, _CHUNK_BYTES // columns) // size)
+            held = (chunk,) * (share // chunk)
+            polled = ceil_div(len(held), ceil_div(share * sized.rows * size, _POLL_BYTES))
+            staged = next(n for n in range(len(held) + 1) if sum(held[n:]) * columns * size <= room)
+            room -= sum(held[staged:]) * columns * size
+            gates = power_of_two(node.attrs[0].gates)
+            products.append(ProductPlan(gates, pitch, group * share, held, 0, True, 1, group, staged, polled))
+        yield replace(sized, products=tuple(products))
+
+
+def _weight_registers(loop: GateLoop) -> int:
+    return _WEIGHT_REGISTERS // 2 if loop.has_sums else _WEIGHT_REGISTERS
+
+
+def _fits(loop: GateLoop, plan: LoopPlan, device: Device, size: int) -> bool:
+    threads, weights, passing, kept, buffer = 32 * plan.warps, 0, 0, 0, 0
+    for node, product in zip(loop.products, plan.products, strict=True):
+        columns = product.group * plan.columns(node)
+        if plan.wide:
+            weights += sum(product.held[product.staged :]) * columns * size // (4 * threads)
+            polled = product.polled * product.held[0] * size
+            passing = max(passing, plan.rows * (columns + polled // 4) // threads)
+            kept += sum(product.held[: product.staged]) * columns * size
+            buffer = max(buffer, plan.rows * max(polled, 4 * columns))
+        else:  # warps that find no columns left hold copies, so narrow products count as wider
+            weights += max(columns, 16 * plan.warps // product.split) * product.depth * size // (4 * threads)
+            passing = max(passing, product.depth * size // (16 * product.split))
+            kept += plan.cluster * _CLUSTER_SLOTS * plan.rows * (product.depth * size + 128)
+            buffer = max(buffer, 4 * product.split * columns * plan.rows)
+    has_registers = weights <= _weight_registers(loop) and passing <= 64
+    has_threads = plan.rows * plan.blocks[0][1] <= _MAX_UNITS * plan.warps // 8
+    return has_registers and has_threads and kept + max(buffer, 16 * KB) + 2 * KB <= device.shared_bytes
+
+
+def _timed(plan: LoopPlan, device: Device, size: int) -> LoopPlan:
+    """With its delay and its ring."""
+    plan = replace(plan, lookahead=_LOOKAHEAD)
+    if plan.cluster or not plan.exchanges:
+        return replace(plan, slots=_CLUSTER_SLOTS * plan.cluster)
+    polled = max(polled_bytes(plan, product, size) for product in plan.products)
+    slot = sum(plan.rows * product.depth * size for product in plan.products) * plan.resident(device.processors)
+    between_fences = max(2, min(16, _RING_BYTES // (4 * slot)))
+    return replace(plan, slots=2 * between_fences + 3, delay=round(min(600, 125 * math.sqrt(polled / KB))))

@@ -31,7 +31,12 @@ def install(target, execute=run_grid):
                 return parse(file.read())
 
         kernel, count = SimpleNamespace(code=code, **metadata._asdict()), len(source.signature)
-        return lambda programs, *rest: execute(kernel, programs, rest[-count:-1])
+        
+        def launch(clusters, y, z, stream, function, sizes, *rest):
+            _, kernel.peers, kernel.shared = sizes
+            execute(kernel, clusters * kernel.peers, rest[-count:-1])
+
+        return launch
 
     utils = SimpleNamespace(
         get_device_properties=lambda _: {"max_shared_mem": device.shared_bytes},

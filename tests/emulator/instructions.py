@@ -114,7 +114,13 @@ def _extreme(with_nan, without):
 
 
 def _space(options):
-    return "shared" if "shared" in options else "global"
+    return "shared" if "shared" in options else "cluster" if "cluster" in options else "global"
+
+
+def _mapa(warp, options, target, address, rank):
+    address, size = warp.get(address, "u64"), len(warp.program.shared)
+    assert (address < size).all()
+    warp.set(target, address + warp.get(rank, "u32") * size)
 
 
 def _ld(warp, options, targets, address):
@@ -234,13 +240,14 @@ def _divide(a, b):
 _SEMANTICS = {
     **{name: _pointwise(getattr(operator, name)) for name in ("add", "sub", "neg", "abs", "xor")},
     **{name: _pointwise(getattr(np, f"bitwise_{name}")) for name in ("and", "or", "not")},
-    **{function.__name__[1:]: function for function in (_cvt, _mov, _bfe, _prmt, _setp, _selp, _trap)},
+    **{function.__name__[1:]: function for function in (_cvt, _mov, _bfe, _prmt, _setp, _selp, _trap, _mapa)},
     **{
         function.__name__[1:]: function
         for function in (_ld, _st, _atom, _cp, _shfl, _ldmatrix, _stmatrix, _mma, _wgmma)
     },
     **dict.fromkeys(["mul", "mad"], _multiply),
-    **dict.fromkeys(["fence", "bar"], lambda *_: None),
+    **dict.fromkeys(["fence", "bar", "prefetch"], lambda *_: None),
+    "cvta": _pointwise(np.copy),
     "fma": _pointwise(lambda a, b, c: (a.astype("f8") * b + c).astype("f4")),
     "div": _pointwise(_divide),
     "rem": _pointwise(np.fmod),

@@ -14,29 +14,33 @@ _WHOLE_WARP = ("bar", "shfl", "mma", "wgmma", "ldmatrix", "stmatrix")
 
 def run_grid(kernel, programs, arguments):
     tensors = [a for a in arguments if isinstance(a, torch.Tensor)]
-    assert all(tensor.is_contiguous() for tensor in tensors)
+    assert all(tensor.is_contiguous() or tensor.t().is_contiguous() for tensor in tensors)
     memory = [(t.data_ptr(), t.detach().as_strided([t.numel()], [1]).view(torch.uint8).numpy()) for t in tensors]
     words = [a.data_ptr() if isinstance(a, torch.Tensor) else a for a in arguments]
     grid, running = SimpleNamespace(memory=memory, words=words, progress=0, signals=0), []
     for number in range(programs):
-        shared = np.full(kernel.shared, 255, np.uint8)
-        program = SimpleNamespace(number=number, shared=shared, warps=kernel.num_warps, arrivals=0)
+        if number % kernel.peers == 0:
+            size = (kernel.peers, kernel.shared)
+            cluster = SimpleNamespace(shared=np.full(size, 254, np.uint8), arrivals=0)
+        shared = cluster.shared[number % kernel.peers]
+        program = SimpleNamespace(number=number, shared=shared, cluster=cluster, warps=kernel.num_warps, arrivals=0)
         running.append([Warp(grid, program, n).run(kernel.code()) for n in range(kernel.num_warps)])
     with np.errstate(all="ignore"):
         while running:
-            # Each program in turn gets as far ahead as it can. Only in a cooperative launch may it wait for another.
-            before = grid.progress
-            for warps in _rng.sample(running, len(running)) if kernel.launch_cooperative_grid else running[-1:]:
+            # Each program in turn gets as far ahead as it can. It may wait only in a cluster or a cooperative launch.
+            before, present = grid.progress, running if kernel.launch_cooperative_grid else running[-kernel.peers :]
+            for warps in _rng.sample(present, len(present)):
                 own = None
                 while own != grid.progress:
                     own = grid.progress
                     warps[:] = [warp for warp in _rng.sample(warps, len(warps)) if next(warp, "ended") != "ended"]
-            running = [warps for warps in running if warps]
+            while running and not any(running[-kernel.peers :]):
+                del running[-kernel.peers :]
             assert grid.progress > before, "a warp waits for ever"
 
 
 def _only_polls(loop):
-    accesses = [i for i in loop if "global" in i.options]
+    accesses = [i for i in loop if {"global", "shared"} & {*i.options}]
     return accesses and all(i.name == "ld" and {"relaxed", "acquire"} & {*i.options} for i in accesses)
 
 
@@ -44,6 +48,8 @@ class Warp:
     def __init__(self, grid, program, number):
         self.grid, self.program, self.number = grid, program, number
         special = {"%tid.x": 32 * number + LANES, "%ctaid.x": program.number, "%laneid": LANES, "global_smem": 0}
+        special |= {"%cluster_ctarank": program.number % len(program.cluster.shared)}
+        special |= {"%dynamic_smem_size": len(program.shared)}
         self.registers = {name: np.full(32, value, np.uint32) for name, value in special.items()}
         self.active, self.is_whole, self.signals_seen = LANES >= 0, True, None
 
@@ -62,7 +68,7 @@ class Warp:
 
     def set(self, name, value):
         """A value that is narrower than its register fills it, as in a load."""
-        size = 8 if name.startswith("%rd") else 2 if name.startswith("%rs") else 4
+        size = 8 if name.startswith("%rd") or name in ("own", "place") else 2 if name.startswith("%rs") else 4
         value = value if value.dtype == bool or value.itemsize == size else value.astype(f"u{size}")
         if not self.is_whole:
             earlier = self.get(name, "pred" if value.dtype == bool else f"b{8 * size}")
@@ -74,7 +80,8 @@ class Warp:
         base, offset = address
         at = self.get(base, "s32" if space == "shared" else "s64")[self.active if lanes is None else lanes] + offset
         assert not (at % size).any(), "a misaligned access"
-        for start, memory in [(0, self.program.shared)] if space == "shared" else self.grid.memory:
+        spaces = {"shared": [(0, self.program.shared)], "cluster": [(0, self.program.cluster.shared.reshape(-1))]}
+        for start, memory in spaces.get(space, self.grid.memory):
             if ((at >= start) & (at + size <= start + len(memory))).all():
                 return memory, (at - start)[:, None] + np.arange(size)
         raise AssertionError(f"an access outside {space} memory")
@@ -99,6 +106,11 @@ class Warp:
                 if operands and self.signals_seen is not None and _only_polls(code[operands[0] : position]):
                     while self.signals_seen == self.grid.signals:
                         yield
+            elif name == "barrier":
+                cluster = self.program.cluster
+                cluster.arrivals += "arrive" in options
+                while "wait" in options and cluster.arrivals < len(cluster.shared) * self.program.warps:
+                    yield
             elif name == "bar" and "warp" not in options:
                 assert self.is_whole
                 program = self.program

@@ -38,14 +38,25 @@ class Kernel:
     def is_gluon(self) -> bool:
         return self.layouts[0].plan.in_registers
 
+    @property
+    def peers(self) -> int:
+        """The size of a cluster, or 0."""
+        return self.layouts[0].plan.peers
+
+    @property
+    def ring_bytes(self) -> int:
+        """The shared memory that a cluster's exchange takes, beyond what Triton allocates."""
+        return max(layout.tile_bytes for layout in self.layouts) if self.peers else 0
+
     def options(self, together: bool) -> dict[str, int]:
-        return {"num_warps": self.warps, "num_stages": 1, "launch_cooperative_grid": together and self.exchanges > 0}
+        is_cooperative = together and self.exchanges > 0 and not self.peers
+        return {"num_warps": self.warps, "num_stages": 1, "launch_cooperative_grid": is_cooperative}
 
     def tiles(self, batch: int, processors: int | None) -> list[int]:
         """For each loop, how many tiles of rows get programs of their own. With no `processors`, all do."""
         share = processors // len(self.layouts) if processors and self.exchanges else None
         plans = [layout.plan for layout in self.layouts]
-        return [min(p.row_tiles(batch), max(1, share // p.parts)) if share else p.row_tiles(batch) for p in plans]
+        return [min(p.row_tiles(batch), p.resident(share)) if share else p.row_tiles(batch) for p in plans]
 
     def programs(self, tiles: list[int]) -> int:
         return sum(count * layout.plan.parts for count, layout in zip(tiles, self.layouts, strict=True))
@@ -88,7 +99,7 @@ def _emit(launch: Launch, plans: tuple[LoopPlan, ...], arithmetic: Arithmetic, i
     for index, (layout, reverse) in enumerate(zip(layouts, launch.reverse, strict=True)):
         kind = GluonEmitter if layout.plan.in_registers else ScanEmitter if layout.plan.scan else LoopEmitter
         emitter = kind(layout, launch.time_major)
-        own = emitter.parameters | ({"scratch": "*u8"} if layout.plan.exchanges else {}) | {"tiles": "i32"}
+        own = emitter.parameters | ({"scratch": "*u8"} if layout.takes_scratch else {}) | {"tiles": "i32"}
         if (key := (*own, *emitter.body)) not in defined:
             defined[key] = names.fresh(f"{launch.names[index]}_loop")
             parameters = ["program", *own, *SCALARS, "REVERSE: tl.constexpr", "TOGETHER: tl.constexpr"]

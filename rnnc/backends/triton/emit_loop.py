@@ -14,18 +14,10 @@ from rnnc.passes.split_gates import COLLECTIVES, Port
 HELPERS = {
     "activations": ("expm1", "maximum", "minimum", "relu", "sigmoid", "softplus", "tanh"),
     "exchange": ("arrive", "load_parts", "region", "variance_of_parts", "wait"),
-    "gluon": (
-        "add_product",
-        "along",
-        "cell_layout",
-        "collect",
-        "collect_parts",
-        "from_registers",
-        "hold_weights",
-        "no_shares",
-        "publish",
-        "to_gates",
-    ),
+    "gluon_exchange": ("await_cluster", "cluster_ring", "collect_parts", "publish", "recycle", "route"),
+    "gluon_product": ("collect", "from_registers", "hold", "narrow_product", "read_weights"),
+    "gluon_tiles": ("along", "as_words", "cell_layout", "from_words", "prefetch"),
+    "gluon_wide": ("hold_wide", "stage", "wide_gates", "wide_product"),
     "scan": ("scan_states",),
     "product": ("gates", "load_operand", "load_weights", "multiply", "stream", "weight_columns"),
 }
@@ -34,7 +26,7 @@ SCALARS = ("batch", "length", "first", "last")
 RESERVED = (
     *(name for names in HELPERS.values() for name in names),
     *SCALARS,
-    *("triton", "tl", "gluon", "gl", "CELL", "program", "tiles", "scratch", "REVERSE", "TOGETHER"),
+    *("triton", "tl", "gluon", "gl", "CELL", "program", "tiles", "scratch", "REVERSE", "TOGETHER", "ring", "turn"),
     *("part", "tile", "lane", "rows", "real", "origin", "at", "hop", "step", "more", "slot", "counter", "arrivals"),
 )
 TRITON_TYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
@@ -87,7 +79,7 @@ class LoopEmitter:
             read = source.reads[index]
             type = "*u1" if read.type.boolean else "*fp32" if read in source.wide_reads else pointer
             self.reads[index] = declare(f"{read.name or 'read'}_ptr", type)
-        self.packed = {node: declare(f"{node.name or 'product'}_packed", pointer) for node in self.loop.products}
+        self.packed = {node: declare(f"{node.name or 'product'}_matrix", pointer) for node in self.loop.products}
         self.initial = [declare(f"{state.value.name}_initial", pointer) for state in source.states]
         self.writes = [declare(f"{w.value.name or 'write'}_out", "*fp32" if w.wide else pointer) for w in source.writes]
         self.final = [declare(f"{state.value.name}_final", pointer) for state in source.states]
@@ -201,28 +193,33 @@ class LoopEmitter:
         base = f"tile.to(tl.int64) * {self.layout.tile_bytes}"
         yield f"counter = region(scratch, {base}, tl.int32)"
         yield "arrivals = 0"
-        yield from self._regions(base)
+        yield from self._regions("scratch", base)
 
-    def _regions(self, base: str) -> Iterator[str]:
+    def _regions(self, memory: str, base: str) -> Iterator[str]:
         for node, region in self.layout.regions.items():
             if region.offset not in self.shared:
                 name = self.shared[region.offset] = self.names.fresh(f"{node.args[0].name or node.op}_shared")
                 dtype = self.dtype if node.op == "product" else "tl.float32"
-                yield f"{name} = region(scratch, {base} + {region.offset}, {dtype})"
+                yield f"{name} = region({memory}, {base} + {region.offset}, {dtype})"
+
+    def _read_address(self, node: Node, at: str) -> str:
+        port = node.attrs[0]
+        return self._address(self.reads[port.index], at, self.loop.source.reads[port.index], port, node)
 
     def _load(self, node: Node, at: str, condition: str = "") -> str:
-        port = node.attrs[0]
-        address = self._address(self.reads[port.index], at, self.loop.source.reads[port.index], port, node)
-        return f"tl.load({address}, {self._mask(node)}{condition}, 0)"
+        return f"tl.load({self._read_address(node, at)}, {self._mask(node)}{condition}, 0)"
 
-    def _widening(self, node: Node) -> str:
-        return "" if node.type.boolean else ".to(tl.float32)"
+    def _prefetch(self) -> Iterator[str]:
+        yield from ["more = step + 1 < last"] if self.ahead else []
+        yield from (f"{name} = {self._load(node, '(at + hop)', ' & more')}" for node, name in self.ahead.items())
+
+    def _widened(self, node: Node, loaded: str) -> str:
+        return loaded if node.type.boolean else f"{loaded}.to(tl.float32)"
 
     def _step(self) -> Iterator[str]:
         for node, name in self.ahead.items():
-            yield f"{self.writer.bind(node)} = {name}{self._widening(node)}"
-        prefetch = ["more = step + 1 < last"] if self.ahead else []
-        prefetch += [f"{name} = {self._load(node, '(at + hop)', ' & more')}" for node, name in self.ahead.items()]
+            yield f"{self.writer.bind(node)} = {self._widened(node, name)}"
+        prefetch = list(self._prefetch())
         if self.plan.exchanges:
             yield from self._slot()
         else:
@@ -245,7 +242,7 @@ class LoopEmitter:
     def _slot(self) -> Iterator[str]:
         yield f"slot = step % 2 * {self.plan.rows}"
 
-    def _exchange(self, phase: Iterable[Node], meanwhile: Iterable[str]) -> Iterator[str]:
+    def _exchange(self, phase: list[Node], meanwhile: Iterable[str]) -> Iterator[str]:
         yield from self._publish(phase)
         yield "arrive(counter, TOGETHER)"
         yield "# Whatever nobody is waiting for overlaps with the wait."

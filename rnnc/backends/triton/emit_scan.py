@@ -37,7 +37,7 @@ class ScanEmitter(LoopEmitter):
         yield self._position("lane")
         for node in self.nodes:
             if node.op == "load" and node.type.per_row:
-                yield f"{self.writer.bind(node)} = {self._load(node, 'at')}{self._widening(node)}"
+                yield f"{self.writer.bind(node)} = {self._widened(node, self._load(node, 'at'))}"
         for carry, line in self._lines().items():
             yield from self.writer.statements(walk(line, self.writer.__contains__))
             arguments = ", ".join(self.writer[node] for node in line)

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 
-from rnnc.ir.graph import Node
+from rnnc.ir.graph import Node, locate
 from rnnc.passes.plan import Arithmetic, LoopPlan, ProductPlan, power_of_two, round_up
 from rnnc.passes.split_gates import GateLoop
 
@@ -13,7 +14,7 @@ _LINE = 128
 
 @dataclass(frozen=True)
 class Region:
-    """Scratch through which a value is exchanged: two slots of [rows, depth], or one where parts poll."""
+    """Scratch through which a value is exchanged: two slots of [rows, depth], or one in each slot of a ring."""
 
     offset: int
     depth: int
@@ -21,7 +22,7 @@ class Region:
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """A kernel takes, in order: `vectors`, a packed matrix for each product, initial states, writes, final states."""
+    """A kernel takes, in order: `vectors`, a matrix for each product, initial states, writes, final states."""
 
     loop: GateLoop
     plan: LoopPlan
@@ -45,9 +46,10 @@ class Layout:
         """For each product and sum that exchanges. Products over the same operands share one."""
         shared: dict[tuple[object, ...], Region] = {}
         regions, end = {}, 0 if self.plan.in_registers else _LINE
+        skew = self.plan.cluster * _LINE // 2 // self.arithmetic.bytes  # so that two rows are in different banks
         for node in (node for phase in self.loop.phases for node in phase if self.plan.exchanges):
             partials = power_of_two(self.plan.parts) * (2 if node.op == "variance" else 1)
-            depth = self.products[node].depth if node.op == "product" else partials
+            depth = self.products[node].depth + skew if node.op == "product" else partials
             if (key := (node.op, node.args, depth)) not in shared:
                 shared[key] = Region(end, depth)
                 end += self._bytes(node, depth)
@@ -55,14 +57,35 @@ class Layout:
         return regions
 
     @cached_property
-    def tile_bytes(self) -> int:
-        """Scratch for one tile of rows. It has to be zero at launch.
+    def shares(self) -> dict[Node, int]:
+        """Where the programs that share a product's inner dimension trade their results: after the regions."""
+        return dict(zip(self.products, self._ends, strict=False))
 
-        Where parts poll, it is for one tile and one step, and has to be all ones.
-        """
-        return max(
-            (region.offset + self._bytes(node, region.depth) for node, region in self.regions.items()), default=0
-        )
+    @cached_property
+    def _ends(self) -> list[int]:
+        plan = self.plan
+        start = max((region.offset + self._bytes(n, region.depth) for n, region in self.regions.items()), default=0)
+        sizes = [(p.group > 1) * 4 * plan.parts * p.group * plan.rows * plan.columns(n) for n, p in self.products.items()]
+        return list(accumulate(sizes, initial=start))
+
+    @property
+    def slot_bytes(self) -> int:
+        return self._ends[-1]
+
+    @property
+    def tile_bytes(self) -> int:
+        """Scratch for one tile of rows. At launch it has to be zero, or all ones if it is a ring."""
+        return self.slot_bytes * max(1, self.plan.slots)
+
+    @property
+    def takes_scratch(self) -> bool:
+        return self.plan.exchanges > 0 and not self.plan.cluster
+
+    def strides(self, product: Node) -> tuple[int, int]:
+        """Of the matrix, where a kernel reads it in place: a weight is contiguous, or else its transpose is."""
+        matrix = self.loop.source.reads[product.attrs[0].read]
+        rows, columns = matrix.type.shape
+        return (1, rows) if locate(matrix, 0, 0, rows, columns)[3] else (columns, 1)
 
     def _bytes(self, node: Node, depth: int) -> int:
         return round_up(
@@ -77,7 +100,8 @@ class Layout:
         plan, widest = self.plan, self.loop.widths[0]
         owns = f"{plan.rows} row{'s' * (plan.rows > 1)} by {min(widest, plan.owned(widest))} of {widest} units"
         if plan.exchanges:
-            lines = [f"a program owns {owns}; {plan.parts} programs exchange {_times(plan.exchanges)} a step"]
+            where = " in a cluster" * plan.cluster
+            lines = [f"a program owns {owns}; {plan.parts} programs{where} exchange {_times(plan.exchanges)} a step"]
         else:
             lines = [f"a program owns {owns}{', which are whole heads' * plan.by_heads}; no exchange"]
         if plan.scan:
@@ -85,7 +109,7 @@ class Layout:
         for node, product in self.products.items():
             held = sum(product.held)
             place = (
-                "in registers"
+                f"in registers{' and shared memory' * (product.staged > 0)}"
                 if plan.in_registers
                 else "on chip"
                 if held == product.depth
@@ -94,6 +118,8 @@ class Layout:
             form = (
                 "transposed" if product.flip else f"split over {product.split} warps" if product.split > 1 else "plain"
             )
+            if plan.wide:
+                form = f"wgmma, split over {product.group} programs" if product.group > 1 else "wgmma"
             shape = f"{len(node.args) * node.args[0].type.width} -> {node.attrs[0].gates} x {node.type.width}"
             lines.append(f"product {shape}: {form}, weights {place if held else 'streamed'}")
         return lines

@@ -1,8 +1,9 @@
 """Launching generated kernels."""
 
 from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from rnnc.backends.triton.layout import Layout
 from rnnc.backends.triton.tuning import tuned_rank
 from rnnc.ir.graph import Node
 from rnnc.passes.launch import Launch
-from rnnc.passes.plan import KB, Arithmetic, Device
+from rnnc.passes.plan import KB, Arithmetic, Device, round_up
 
 INTERPRETER = Device("Triton's interpreter", 90, 8, 227 * KB)
 """Few processors, because it runs the programs one after another."""
@@ -42,7 +43,10 @@ def describe_device(device: torch.device) -> Device:
 
 
 def pack(matrix: Tensor, node: Node, layout: Layout) -> Tensor:
-    """A product's weights as [gates, units, depth]."""
+    """A product's weights as [gates, units, depth]. Registers are filled from the matrix itself."""
+    if layout.plan.in_registers:
+        strides = layout.strides(node)
+        return matrix if matrix.stride() == strides else matrix.new_empty_strided(matrix.shape, strides).copy_(matrix)
     block, product = node.attrs[0], layout.products[node]
     operands, depth, width = len(node.args), node.args[0].type.width, node.type.width
     if matrix.shape != (operands * depth, block.gates * width):
@@ -70,7 +74,7 @@ def _settled(like: Tensor) -> bool:
 class _Operands:
     """The tensors of one loop in one call."""
 
-    def __init__(self, layout: Layout, like: Tensor, batch: int, inputs: Iterator[Any], packed: Packed) -> None:
+    def __init__(self, layout: Layout, like: Tensor, batch: int, tiles: int, inputs: Iterator[Any], packed: Packed) -> None:
         source, lead = layout.loop.source, like.shape[:2]
         reads = [next(inputs) for _ in source.reads]
         self.constants = [reads[index].contiguous() for index in layout.vectors]
@@ -86,12 +90,9 @@ class _Operands:
         ]
         self.final = [like.new_empty((batch, state.value.type.width)) for state in source.states]
         self.scratch = []
-        if size := layout.plan.row_tiles(batch) * layout.tile_bytes:
-            if layout.plan.in_registers:
-                steps = lead[0] * lead[1] // batch
-                self.scratch = [like.new_full((steps * size,), 255, dtype=torch.uint8)]
-            else:
-                self.scratch = [like.new_zeros(size, dtype=torch.uint8)]
+        if layout.takes_scratch:
+            rings, fill = (tiles, 255) if layout.plan.in_registers else (layout.plan.row_tiles(batch), 0)
+            self.scratch = [like.new_full((rings * layout.tile_bytes,), fill, dtype=torch.uint8)]
 
     def wide_initial(self) -> list[Tensor]:
         return [
@@ -151,12 +152,23 @@ class _Planned:
         # All that Triton tells binaries apart by. Its own lookup takes a fifth of a short call.
         key = (together, length >> 31, *[(a.dtype, a.data_ptr() % 16) for a in arguments if not isinstance(a, int)])
         arguments += self.batch, length, first, last, together
-        if compiled := self._compiled.get(key):
-            return compiled(*arguments)
-        grid = self.kernel.programs(tiles), 1, 1
-        with checked_cache(), np.errstate(all="ignore"):  # the interpreter's NumPy would warn about unused lanes
-            if binary := self.function[grid](*arguments, **self.kernel.options(together)):
-                self._compiled[key] = binary[grid]
+        if key not in self._compiled:
+            self._compiled[key] = self._compile(arguments, self.kernel.programs(tiles), together)
+        self._compiled[key](*arguments)
+
+    def _compile(self, arguments: list[Tensor | int], programs: int, together: bool) -> Callable[..., None]:
+        kernel = self.kernel
+        if interpreted():  # its NumPy would warn about unused lanes
+            return np.errstate(all="ignore")(partial(self.function[programs, 1, 1], **kernel.options(together)))
+        with checked_cache():
+            binary = self.function.warmup(*arguments, grid=(programs, 1, 1), **kernel.options(together))
+            if kernel.peers:
+                # Triton's own clusters share every tile. These programs are compiled alone and only launched together.
+                binary, programs = copy(binary), programs // kernel.peers
+                binary.metadata = binary.metadata._replace(shared=round_up(binary.metadata.shared, KB) + kernel.ring_bytes)
+                binary.packed_metadata = kernel.warps, kernel.peers, binary.metadata.shared
+            launch: Callable[..., None] = binary[programs, 1, 1]
+            return launch
 
 
 def define(kernel: Kernel) -> Any:
@@ -208,7 +220,7 @@ class TritonRunner(HostRunner):
 
     def _loops(self, like: Tensor, packed: Packed, *inputs: Tensor | None) -> list[Tensor]:
         planned, remaining = self._planned, iter(inputs)
-        loops = [_Operands(layout, like, planned.batch, remaining, packed) for layout in planned.kernel.layouts]
+        loops = [_Operands(layout, like, planned.batch, tiles, remaining, packed) for layout, tiles in zip(planned.kernel.layouts, planned.tiles, strict=True)]
         try:
             with torch.cuda.device_of(like):
                 planned.run(loops, like.shape[self._launch.time_axis])
@@ -217,7 +229,7 @@ class TritonRunner(HostRunner):
             smaller = replace(planned.device, shared_bytes=planned.device.shared_bytes * 3 // 4)
             self._planned = _Planned(self._launch, planned.batch, smaller, self._arithmetic, Choice())
         except RuntimeError as error:
-            if "cooperative" not in str(error) or not planned.persistent:
+            if not ("cooperative" in str(error) or "cluster" in str(error)) or not planned.persistent:
                 raise
             # The GPU is shared, and offers fewer processors than it has.
             self._planned = _Planned(self._launch, planned.batch, planned.device, self._arithmetic, Choice())

@@ -1,0 +1,124 @@
+"""A Gluon loop's product of up to 8 rows with weights that stay in registers. Products are 16-bit or TF32.
+
+SPLIT groups of warps share the inner dimension, and each polls its share of the operand straight into registers.
+"""
+
+from typing import Any
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import mma_v2
+
+from rnnc.kernels.gluon_exchange import poll_chunks
+from rnnc.kernels.gluon_tiles import along, coalesced, with_inner
+
+
+@gluon.constexpr_function
+def _mma(split: int, warps: int) -> Any:
+    return gl.NVMMADistributedLayout([2, 0], [split, warps // split, 1], [1, 16, 8])
+
+
+@gluon.constexpr_function
+def _operand(index: int, split: int, warps: int, dtype: Any) -> Any:
+    """A thread has 16 bytes in a row along the inner dimension."""
+    return gl.DotOperandLayout(index, _mma(split, warps), 128 // dtype.primitive_bitwidth)
+
+
+@gluon.jit
+def read_weights(
+    corner: gl.tensor,
+    units: gl.tensor,
+    start: gl.tensor,
+    SIZE: gl.constexpr,
+    BLOCK: gl.constexpr,
+    GATES: gl.constexpr,
+    OPERANDS: gl.constexpr,
+    STRIDES: gl.constexpr,
+) -> gl.tensor:
+    """[BLOCK * gates, SIZE] from the matrix where it lies, with a unit's gates next to each other. Padding is 0.
+
+    `corner` points at the first of `units` units. GATES is their (count, padded count, width), and OPERANDS is the
+    operands' (count, pitch, width, units that matter). `start` counts in pitches, as the operands lie in scratch.
+    """
+    COLUMNS: gl.constexpr = GATES[1] * BLOCK
+    DTYPE: gl.constexpr = corner.dtype.element_ty
+    if STRIDES[0] == 1:
+        LAYOUT: gl.constexpr = coalesced(COLUMNS, SIZE, gl.num_warps(), DTYPE, 1)
+    else:
+        LAYOUT: gl.constexpr = coalesced(SIZE, COLUMNS, gl.num_warps(), DTYPE, 0)  # type: ignore[no-redef]
+    column, k = along(0, COLUMNS, LAYOUT), start + along(1, SIZE, LAYOUT)
+    gate, unit, operand, k = column // BLOCK, column % BLOCK, k // OPERANDS[1], k % OPERANDS[1]
+    offsets = (operand * OPERANDS[2] + k) * STRIDES[0] + (gate * GATES[2] + unit) * STRIDES[1]
+    exists = ((gate < GATES[0]) & (unit < units)) & ((operand < OPERANDS[0]) & (k < OPERANDS[3]))
+    by_gate = gl.reshape(gl.load(corner + offsets, exists, 0.0), (GATES[1], BLOCK, SIZE))
+    return gl.reshape(gl.permute(by_gate, (1, 0, 2)), (COLUMNS, SIZE))
+
+
+@gluon.jit
+def hold(weights: gl.tensor, SPLIT: gl.constexpr) -> gl.tensor:
+    shares = gl.permute(gl.reshape(weights, (weights.shape[0], SPLIT, weights.shape[1] // SPLIT)), (1, 0, 2))
+    return gl.convert_layout(shares, _operand(0, SPLIT, gl.num_warps(), weights.dtype))
+
+
+@gluon.jit
+def collect(
+    shared: gl.tensor,
+    weights: gl.tuple,
+    PRESENT: gl.constexpr,
+    ROWS: gl.constexpr,
+    STRIDE: gl.constexpr,
+    DELAY: gl.constexpr,
+    PEERS: gl.constexpr,
+) -> gl.tuple:
+    """Wait for the operand of each chunk of weights."""
+    SPLIT: gl.constexpr = weights[0].shape[0]
+    SHARE: gl.constexpr = weights[0].shape[2]
+    DTYPE: gl.constexpr = shared.dtype.element_ty
+    LAYOUT: gl.constexpr = _operand(1, SPLIT, gl.num_warps(), DTYPE)
+    share = gl.arange(0, SPLIT, gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT)))[:, None][:, :, None]
+    k = share * SHARE + gl.arange(0, SHARE, gl.SliceLayout(0, gl.SliceLayout(2, LAYOUT)))[None, :][:, :, None]
+    rows = shared + gl.arange(0, ROWS, gl.SliceLayout(0, gl.SliceLayout(1, LAYOUT)))[None, :][:, None, :] * STRIDE
+    return poll_chunks(rows, k, len(weights), SPLIT * SHARE, SHARE // 4, PRESENT, len(weights) * SPLIT * SHARE, DELAY, PEERS)
+
+
+@gluon.jit
+def from_registers(operands: gl.tuple) -> gl.tuple:
+    """One, two or four [rows, units] tiles of a program that owns them whole. Each goes to warps of its own."""
+    SPLIT: gl.constexpr = len(operands)
+    if SPLIT == 1:
+        joined = operands[0]
+    elif SPLIT == 2:
+        joined = gl.join(operands[0], operands[1])
+    else:
+        joined = gl.join(gl.join(operands[0], operands[2]), gl.join(operands[1], operands[3]))
+    stacked = gl.permute(gl.reshape(joined, (operands[0].shape[0], operands[0].shape[1], SPLIT)), (2, 1, 0))
+    return (gl.convert_layout(stacked, _operand(1, SPLIT, gl.num_warps(), stacked.dtype)),)
+
+
+@gluon.jit
+def narrow_product(weights: gl.tuple, operands: gl.tuple, GATES: gl.constexpr, CELL: gl.constexpr) -> gl.tuple:
+    """A [rows, units] tile for each gate. The warps' shares are added up in the one pass through shared memory."""
+    SPLIT: gl.constexpr = weights[0].shape[0]
+    BLOCK: gl.constexpr = weights[0].shape[1] // GATES
+    ROWS: gl.constexpr = operands[0].shape[2]
+    shares = gl.zeros((SPLIT, BLOCK * GATES, ROWS), gl.float32, _mma(SPLIT, gl.num_warps()))
+    for n in gl.static_range(len(weights)):
+        shares = mma_v2(weights[n], operands[n], shares, "tf32")
+    by_unit = gl.permute(gl.reshape(shares, (SPLIT, BLOCK, GATES, ROWS)), (3, 1, 2, 0))
+    return to_gates(gl.sum(gl.convert_layout(by_unit, with_inner(CELL, GATES, SPLIT)), 3), CELL)
+
+
+@gluon.jit
+def to_gates(total: gl.tensor, CELL: gl.constexpr) -> gl.tuple:
+    """From [rows, units, gates], where each thread has all the gates of its units."""
+    total = gl.convert_layout(total, with_inner(CELL, total.shape[2], 0), True)
+    if total.shape[2] == 1:
+        gates = (gl.reshape(total, (total.shape[0], total.shape[1])),)
+    elif total.shape[2] == 2:
+        gates = gl.split(total)
+    else:
+        even, odd = gl.split(gl.reshape(total, (total.shape[0], total.shape[1], 2, 2)))
+        first, third = gl.split(even)
+        second, fourth = gl.split(odd)
+        gates = first, second, third, fourth
+    return [gl.convert_layout(gate, CELL, True) for gate in gates]

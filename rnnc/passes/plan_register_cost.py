@@ -1,0 +1,57 @@
+"""What a step costs where weights stay in registers. docs/kernels.md says how the constants were fitted."""
+
+from collections import Counter
+
+from rnnc.passes.plan import KB, LoopPlan, ProductPlan
+from rnnc.passes.split_gates import GateLoop
+
+MICROSECONDS = {
+    "product": 0.2,
+    "global exchange": 0.5,
+    "cluster exchange": 0.2,
+    "trade of shares": 0.6,
+    "wide product": 0.25,
+    "KB polled": 0.03,
+    "KB received": 0.02,
+    "KB traded": 0.035,
+    "KB through shared memory": 0.004,
+    "KB of weights": 0.0017,
+    "KB of weights by 8 wide rows": 0.0007,
+    "unit in a thread": 0.05,
+}
+
+
+def polled_bytes(plan: LoopPlan, product: ProductPlan, size: int) -> int:
+    """What a program loads of the operand in a step."""
+    return plan.rows * sum(product.held) * size * (1 if plan.wide else plan.warps // product.split)
+
+
+def work(loop: GateLoop, plan: LoopPlan, size: int) -> dict[str, float]:
+    """How much a step has of each thing that takes time."""
+    each = max(1, plan.rows * plan.blocks[0][1] // (32 * plan.warps))
+    counts: Counter[str] = Counter()
+    counts["cluster exchange" if plan.cluster else "global exchange"] = plan.exchanges
+    counts["unit in a thread"] = each
+    for node, product in zip(loop.products, plan.products, strict=True):
+        columns = product.group * plan.columns(node)
+        weights = columns * sum(product.held) * size
+        counts["product"] += 1
+        if plan.cluster:
+            counts["KB received"] += plan.rows * product.depth * size
+            counts["KB through shared memory"] += polled_bytes(plan, product, size)
+        elif plan.exchanges:
+            counts["KB polled"] += polled_bytes(plan, product, size)
+        if plan.wide:
+            counts["wide product"] += 1
+            counts["KB of weights by 8 wide rows"] += weights * plan.rows // 8
+            counts["trade of shares"] += product.group > 1
+            counts["KB traded"] += (product.group > 1) * 4 * plan.rows * columns
+        else:
+            counts["KB of weights"] += weights
+            read = 32 * plan.warps * each * product.gates
+            counts["KB through shared memory"] += 4 * product.split * (plan.rows * columns + read)
+    return {name: count / KB if name.startswith("KB") else count for name, count in counts.items()}
+
+
+def step_time(loop: GateLoop, plan: LoopPlan, size: int) -> float:
+    return sum(MICROSECONDS[name] * count for name, count in work(loop, plan, size).items())
