@@ -120,7 +120,12 @@ _TO_PEER = gl.constexpr(
 
 @gluon.jit
 def route(
-    part: gl.tensor, ROWS: gl.constexpr, UNITS: gl.constexpr, DTYPE: gl.constexpr, CELL: gl.constexpr, PEERS: gl.constexpr
+    part: gl.tensor,
+    ROWS: gl.constexpr,
+    UNITS: gl.constexpr,
+    DTYPE: gl.constexpr,
+    CELL: gl.constexpr,
+    PEERS: gl.constexpr,
 ) -> gl.tuple:
     """How this thread publishes its words of a [ROWS, UNITS] tile. Those that have the same word share out the peers.
 
@@ -161,7 +166,9 @@ def collect_parts(
     CELL: gl.constexpr = rows.type.layout
     exists = along(1, PARTS, CELL) < PRESENT
     places = rows + gl.where(exists, along(1, PARTS, CELL), 0)
-    values = poll((places,) if KINDS == 1 else (places, places + PARTS), per_thread(CELL, rows.shape[0], PARTS), 1, 0, PEERS)
+    values = poll(
+        (places,) if KINDS == 1 else (places, places + PARTS), per_thread(CELL, rows.shape[0], PARTS), 1, 0, PEERS
+    )
     return [gl.where(exists, value, 0.0) for value in values]
 
 
@@ -189,7 +196,9 @@ def _instruction(PTX: gl.constexpr) -> None:
 @gluon.jit
 def cluster_ring(BYTES: gl.constexpr) -> gl.tensor:
     """Wipe the end of shared memory, which the launch adds to what Triton asks for, and give its address."""
-    END: gl.constexpr = "{ .reg .u32 size; mov.u32 size, %dynamic_smem_size; mov.u32 $0, global_smem; add.u32 $0, $0, size; }"
+    END: gl.constexpr = (
+        "{ .reg .u32 size; mov.u32 size, %dynamic_smem_size; mov.u32 $0, global_smem; add.u32 $0, $0, size; }"
+    )
     end = gl.inline_asm_elementwise(END, "=r", [], gl.uint32, True, 1)
     ring = (end.to(gl.int64) - BYTES).to(gl.pointer_type(gl.uint8))
     _wipe(ring, BYTES, BYTES, 1)

@@ -78,7 +78,9 @@ def collect(
     share = gl.arange(0, SPLIT, gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT)))[:, None][:, :, None]
     k = share * SHARE + gl.arange(0, SHARE, gl.SliceLayout(0, gl.SliceLayout(2, LAYOUT)))[None, :][:, :, None]
     rows = shared + gl.arange(0, ROWS, gl.SliceLayout(0, gl.SliceLayout(1, LAYOUT)))[None, :][:, None, :] * STRIDE
-    return poll_chunks(rows, k, len(weights), SPLIT * SHARE, SHARE // 4, PRESENT, len(weights) * SPLIT * SHARE, DELAY, PEERS)
+    return poll_chunks(
+        rows, k, len(weights), SPLIT * SHARE, SHARE // 4, PRESENT, len(weights) * SPLIT * SHARE, DELAY, PEERS
+    )
 
 
 @gluon.jit

@@ -43,9 +43,7 @@ def test_a_frozen_model_packs_once(backend, monkeypatch):
 
     model, x = backend.compile("input 3  repeat(2) { gru(3) }").freeze(), backend.randn(2, 3, 3)
     first = model(x), model(x, [3, 1])
-    monkeypatch.setattr(
-        *((NativeLoop, "pack", None) if backend.name == "cpu" else ("rnnc.backends.triton.run.pack", None))
-    )
+    monkeypatch.setattr(*((NativeLoop, "pack", None) if backend.name == "cpu" else ("torch.cat", None)))
     assert_near([model(x), model(x, [3, 1])], first, 0)
 
 

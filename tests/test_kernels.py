@@ -48,11 +48,11 @@ def test_a_refused_cooperative_launch_runs_step_by_step(triton_backend, tight_de
 
     launch, attempts = run._Planned._launch, []
 
-    def refuse(*arguments, together):
-        attempts.append(together)
+    def refuse(*arguments):
+        attempts.append(together := arguments[-1])
         if together:
             raise RuntimeError("Triton Error [CUDA]: too many blocks in cooperative launch")
-        launch(*arguments, together=together)
+        launch(*arguments)
 
     tight_device(64 * KB)
     monkeypatch.setattr(run, "can_wait", lambda programs, device: True)
@@ -66,11 +66,11 @@ def test_too_little_shared_memory_leads_to_another_plan(triton_backend, tight_de
 
     launch, exchanges = run._Planned._launch, []
 
-    def refuse(planned, *arguments, together):
+    def refuse(planned, *arguments):
         exchanges.append(planned.kernel.exchanges)
         if planned.device.shared_bytes > 64 * KB:
             raise triton.OutOfResources(2, 1, "shared memory")
-        launch(planned, *arguments, together=together)
+        launch(planned, *arguments)
 
     tight_device(80 * KB)
     monkeypatch.setattr(run._Planned, "_launch", refuse)

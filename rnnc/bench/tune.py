@@ -12,6 +12,7 @@ from rnnc.bench.timing import graphed, microseconds
 from rnnc.errors import BackendError
 from rnnc.listing import Listing
 from rnnc.passes.launch import Launch
+from rnnc.runtime.recurrence import forms
 
 
 def tune(listing: Listing, steps: int, seconds: float = 0.1) -> Iterator[str]:
@@ -42,10 +43,9 @@ def tune(listing: Listing, steps: int, seconds: float = 0.1) -> Iterator[str]:
 
 def _random_inputs(launch: Launch, like: Tensor) -> list[Tensor | None]:
     inputs: list[Tensor | None] = []
-    for index, key in launch.inputs:
-        program = launch.programs[index]
-        leaf = program.inputs[key]
-        value = torch.rand((*like.shape, leaf.type.width) if leaf.type.per_row else leaf.type.shape, device=like.device)
-        scaled = ((value - 0.5) / leaf.type.width**0.5).to(torch.float32 if key in program.wide else like.dtype)
-        inputs.append(None if leaf.op == "state" else value < 0.9 if leaf.type.boolean else scaled)
+    shapes = forms(launch, launch.inputs, True, like.shape, like.dtype)
+    for (index, key), (shape, dtype) in zip(launch.inputs, shapes, strict=True):
+        value = torch.rand(shape, device=like.device)
+        value = value < 0.9 if dtype is torch.bool else ((value - 0.5) / shape[-1] ** 0.5).to(dtype)
+        inputs.append(None if launch.programs[index].inputs[key].op == "state" else value)
     return inputs

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,10 +18,9 @@ from rnnc.runtime import arguments
 from rnnc.runtime.autograd import is_transformed
 from rnnc.runtime.dataflow import Dataflow
 from rnnc.runtime.explain import explain_call
+from rnnc.runtime.express import MAX_STAGES, Express
+from rnnc.runtime.express_gpu import gpu_express
 from rnnc.runtime.stages import Context
-
-if TYPE_CHECKING:
-    from rnnc.runtime.express import Express
 
 
 @dataclass(slots=True)
@@ -48,7 +47,7 @@ class Engine:
     def __init__(self, network: Network) -> None:
         self.flow = Dataflow(network)
         self._axes = ("T", "B") if network.time_major else ("B", "T")
-        self._express: dict[bool, Express | None] = {}
+        self._express: dict[Any, Any] = {}
 
     def sequence(
         self, bound: Bound, inputs: Any, sequence_length: Any, state: Any, mask: Any, reset: Any, all_states: bool
@@ -87,23 +86,33 @@ class Engine:
 
     def _short_cut(self, bound: Bound, one_step: bool, inputs: Any, state: Any) -> tuple[Any, Any] | None:
         weights, packed = bound.weights, bound.packed
-        if bound.backend not in ("auto", "cpu") or (bound.training and self.flow.is_noisy):
+        if not weights or (bound.training and self.flow.is_noisy):
             return None
         if torch.compiler.is_compiling() or torch._C._is_any_autocast_enabled() or is_transformed():
             return None
-        built = self._express if packed is None else packed
+        key: tuple[object, ...] = one_step, bound.backend, bound.precision
         if packed is None:
-            if torch.is_grad_enabled() or not _are_native(weights):
+            if torch.is_grad_enabled() or not all(map(is_plain, weights)):
                 return None
+            key += weights[0].device, weights[0].dtype
             weights = [weight.contiguous() for weight in weights]
-        if one_step not in built:
-            built[one_step] = None
-            if _are_native(weights):
-                from rnnc.runtime.express import build_express
-
-                built[one_step] = build_express(self.flow, one_step, None if packed is None else weights)
-        express = built[one_step]
+        built = self._express if packed is None else packed
+        if (express := built.get(key, False)) is False:
+            express = built[key] = self._build_short_cut(bound, one_step)
         return express(inputs, state, weights) if express else None
+
+    def _build_short_cut(self, bound: Bound, one_step: bool) -> Express | None:
+        like, flow = bound.weights[0], self.flow
+        if len(flow.stages) > MAX_STAGES or not like.is_floating_point() or not all(map(is_plain, bound.weights)):
+            return None
+        backend, _ = choose(bound.backend, like.device, like.dtype)
+        if backend == "cpu":
+            from rnnc.runtime.express_cpu import cpu_express
+
+            return cpu_express(flow, one_step, None if bound.packed is None else bound.weights)
+        if backend == "torch":
+            return None
+        return gpu_express(flow, one_step, like, bound.backend, bound.precision, bound.packed)
 
     def _input(self, inputs: Any, weights: list[Tensor], axes: tuple[str, ...]) -> Tensor:
         like = weights[0] if weights else arguments.as_tensor(inputs, "the input")
@@ -127,13 +136,6 @@ class Engine:
 
 def _from_spec(name: str, text: str, model: str, options: dict[str, OptionValue]) -> Engine:
     return Engine(check(Source(name, text), model, options))
-
-
-def _are_native(weights: list[Tensor]) -> bool:
-    """Whether the native CPU backend would take these."""
-    if not weights or not all(weight.dtype is torch.float32 and is_plain(weight) for weight in weights):
-        return False
-    return choose("auto", weights[0].device, weights[0].dtype)[0] == "cpu"
 
 
 def _looks_like_state(value: Any) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache, partial
 from typing import NamedTuple
 
 import torch
@@ -118,14 +118,15 @@ class _Wired:
         self._backend, self._precision, self._targets = call.backend, call.precision, targets
         positions = {slot: position for position, slot in enumerate(sources)}
         # A state that is not among the sources starts at zero: the None that __call__ appends.
-        self._takes = [positions.get(slot, -1) for slot in launch.inputs]
-        self._gives = [launch.outputs.index(slot) for slot in targets]
-        self._kinds = [_kind(launch, slot, is_input=True) for slot in launch.inputs]
+        self.takes = [positions.get(slot, -1) for slot in launch.inputs]
+        self.gives = [launch.outputs.index(slot) for slot in targets]
+        # The sizes of a traced call, which always has the PyTorch backend, may be symbols that have no hash.
+        self._forms = lru_cache(0 if call.backend == "torch" else 64)(partial(forms, launch, launch.inputs, True))
 
     def __call__(self, tensors: Sequence[Tensor | None], packed: Packed = None) -> list[Tensor]:
         like, tensors = tensors[0], (*tensors, None)
         assert like is not None
-        inputs = [tensors[position] for position in self._takes]
+        inputs = [tensors[position] for position in self.takes]
         self._check(like, inputs)
         runner, _ = self.runners.get(self._backend if all(map(is_plain, inputs)) else "torch", self._precision, like)
         if torch._C._is_any_autocast_enabled() and not like.is_meta:  # everything has been cast already
@@ -133,17 +134,19 @@ class _Wired:
                 outputs = runner(like, packed, *inputs)
         else:
             outputs = runner(like, packed, *inputs)
-        return [outputs[position] for position in self._gives]
+        return [outputs[position] for position in self.gives]
 
     def empty_outputs(self, like: Tensor) -> list[Tensor]:
         """Tensors with the shapes and dtypes of the targets."""
-        forms = _forms([_kind(self.launch, slot, is_input=False) for slot in self._targets], self.launch, like)
-        return [like.new_empty(shape, dtype=dtype) for shape, dtype in forms]
+        return [
+            like.new_empty(shape, dtype=dtype)
+            for shape, dtype in forms(self.launch, self._targets, False, like.shape[:2], like.dtype)
+        ]
 
     def _check(self, like: Tensor, inputs: list[Tensor | None]) -> None:
         """Kernels trust what they are given. Autograd, for one, does not notice `model.half()` before backward."""
         device = like.device
-        for tensor, (shape, dtype) in zip(inputs, _forms(self._kinds, self.launch, like), strict=True):
+        for tensor, (shape, dtype) in zip(inputs, self._forms(like.shape[:2], like.dtype), strict=True):
             if tensor is not None and (tensor.dtype is not dtype or tensor.shape != shape or tensor.device != device):
                 raise InputError(
                     f"a layer needs {dtype} {list(shape)} on {device}, but it got {tensor.dtype} {list(tensor.shape)} "
@@ -151,28 +154,17 @@ class _Wired:
                 )
 
 
-class _Kind(NamedTuple):
-    """What decides the shape and dtype of a slot's tensor."""
-
-    axes: int
-    """Those before `shape`: none for a weight, the batch for a state, and the steps too for a sequence."""
-    shape: tuple[int, ...]
-    boolean: bool
-    wide: bool
-
-
-def _kind(launch: Launch, slot: Slot, is_input: bool) -> _Kind:
-    program, key = launch.programs[slot[0]], slot[1]
-    is_result = not is_input and key in program.results
-    node = (program.results if is_result else program.inputs)[key]
-    axes = 1 if node.op == "state" and not is_result else 2 * node.type.per_row
-    return _Kind(axes, node.type.shape or (1,), node.type.boolean, key in program.wide)
-
-
-def _forms(kinds: list[_Kind], launch: Launch, like: Tensor) -> list[tuple[tuple[int, ...], torch.dtype]]:
-    (first, second, _), dtype = like.shape, like.dtype
-    leading = (), (first if launch.time_axis else second,), (first, second)
-    return [
-        (leading[axes] + shape, torch.bool if boolean else wide_dtype(dtype) if wide else dtype)
-        for axes, shape, boolean, wide in kinds
-    ]
+def forms(
+    launch: Launch, slots: Sequence[Slot], are_inputs: bool, lead: tuple[int, ...], dtype: torch.dtype
+) -> list[tuple[tuple[int, ...], torch.dtype]]:
+    """The shape and dtype of each slot's tensor, where sequences begin with the sizes in `lead`."""
+    found = []
+    for index, key in slots:
+        program = launch.programs[index]
+        is_result = not are_inputs and key in program.results
+        node = (program.results if is_result else program.inputs)[key]
+        is_state = node.op == "state" and not is_result
+        outer = (lead[1 - launch.time_axis],) if is_state else lead if node.type.per_row else ()
+        own = torch.bool if node.type.boolean else wide_dtype(dtype) if key in program.wide else dtype
+        found.append(((*outer, *(node.type.shape or (1,))), own))
+    return found

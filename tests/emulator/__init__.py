@@ -31,7 +31,7 @@ def install(target, execute=run_grid):
                 return parse(file.read())
 
         kernel, count = SimpleNamespace(code=code, **metadata._asdict()), len(source.signature)
-        
+
         def launch(clusters, y, z, stream, function, sizes, *rest):
             _, kernel.peers, kernel.shared = sizes
             execute(kernel, clusters * kernel.peers, rest[-count:-1])

@@ -50,4 +50,6 @@ def build(kernel: Kernel, device: Device) -> Binary:
         path.write_bytes(compiled.asm["cubin"])
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", path], text=True)
     registers, stack = map(int, re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0])
-    return Binary(compiled.asm["cubin"], compiled.asm["ptx"], registers, stack, compiled.metadata.shared + kernel.ring_bytes)
+    return Binary(
+        compiled.asm["cubin"], compiled.asm["ptx"], registers, stack, compiled.metadata.shared + kernel.ring_bytes
+    )

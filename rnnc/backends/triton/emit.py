@@ -25,6 +25,8 @@ class Kernel:
     signature: dict[str, str]
     """Triton's type for each parameter: those of each loop and its `tiles`, then SCALARS, then TOGETHER."""
     layouts: tuple[Layout, ...]
+    states: tuple[tuple[int, ...], ...]
+    """For each state, the positions of its initial value, its final value, and the flag that the first is given."""
 
     @property
     def exchanges(self) -> int:
@@ -95,6 +97,7 @@ def _emit(launch: Launch, plans: tuple[LoopPlan, ...], arithmetic: Arithmetic, i
     defined: dict[tuple[str, ...], str] = {}
     functions: list[list[str]] = []
     signature: dict[str, str] = {}
+    states: list[tuple[int, ...]] = []
     dispatch, start = ["program = tl.program_id(0)"], ""
     for index, (layout, reverse) in enumerate(zip(layouts, launch.reverse, strict=True)):
         kind = GluonEmitter if layout.plan.in_registers else ScanEmitter if layout.plan.scan else LoopEmitter
@@ -115,6 +118,8 @@ def _emit(launch: Launch, plans: tuple[LoopPlan, ...], arithmetic: Arithmetic, i
         prefix = f"loop{index}_" if len(layouts) > 1 else ""
         arguments = {prefix + name: type for name, type in own.items()}
         signature |= arguments
+        for state in zip(emitter.initial, emitter.final, emitter.given, strict=True):
+            states.append(tuple(list(signature).index(prefix + name) for name in state))
         program = f"program - ({start})" if start else "program"
         call = wrapped(f"{defined[key]}(", [program, *arguments, *SCALARS, str(reverse), "TOGETHER"], ")")
         start += f"{' + ' if start else ''}{prefix}tiles * {layout.plan.parts}"
@@ -134,7 +139,7 @@ def _emit(launch: Launch, plans: tuple[LoopPlan, ...], arithmetic: Arithmetic, i
     )
     code = "\n\n\n".join("\n".join(function) for function in functions)
     header = _header(code, arithmetic, interpreted)
-    return Kernel(kernel_name, f"{header}\n\n\n{code}\n", signature | {"TOGETHER": "constexpr"}, layouts)
+    return Kernel(kernel_name, f"{header}\n\n\n{code}\n", signature | {"TOGETHER": "constexpr"}, layouts, tuple(states))
 
 
 def _header(code: str, arithmetic: Arithmetic, interpreted: bool) -> str:

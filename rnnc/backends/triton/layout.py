@@ -65,7 +65,9 @@ class Layout:
     def _ends(self) -> list[int]:
         plan = self.plan
         start = max((region.offset + self._bytes(n, region.depth) for n, region in self.regions.items()), default=0)
-        sizes = [(p.group > 1) * 4 * plan.parts * p.group * plan.rows * plan.columns(n) for n, p in self.products.items()]
+        sizes = [
+            (p.group > 1) * 4 * plan.parts * p.group * plan.rows * plan.columns(n) for n, p in self.products.items()
+        ]
         return list(accumulate(sizes, initial=start))
 
     @property
