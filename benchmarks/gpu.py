@@ -7,16 +7,20 @@ float64. A row that is wrong gets no figures, and makes the run fail once the ot
 """
 
 import argparse
+import gc
 import math
 import multiprocessing
 import os
 import random
 import sys
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import torch
 from cells import EXTRA_CELLS, LSTM_OPTIONS, title
@@ -29,6 +33,7 @@ from rnnc.bench.peers import eager_loop
 from rnnc.bench.timing import Call, graphed, microseconds, peak_bytes
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+SPAWN = multiprocessing.get_context("spawn")
 SHAPES = [(16, 64), (32, 128), (1, 256), (64, 256), (32, 512), (256, 512), (16, 1024), (64, 1024)]
 TOLERANCES = {torch.float16: 5e-3, torch.bfloat16: 4e-2, torch.float32: 5e-3}
 CALLS = {"LSTM": "lstm({}{})", "GRU": "gru({}, reset_after = true{})"}
@@ -46,7 +51,7 @@ class Row:
     layers: int = 1
     projection: int = 0
     extra: str = ""
-    """`ragged` (which is also bidirectional), `reset`, `all_states`, or `rnnc.nn` for the drop-in module."""
+    """`ragged` (which is also bidirectional), `lengths`, `reset`, `all_states`, or `rnnc.nn` for the drop-in module."""
     peer: str = "cuDNN"
 
     def __str__(self) -> str:
@@ -88,7 +93,7 @@ def suites(rng: random.Random) -> dict[str, list[Row]]:
         "cells": [Row(call, 32, 512, peer="compiled cell") for call in EXTRA_CELLS],
         "features": [
             *(Row(call, 32, 512) for call in [*LSTM_OPTIONS, EXTRA_CELLS[0]]),
-            *(Row("LSTM", 32, 512, extra=extra) for extra in ("reset", "all_states")),
+            *(Row("LSTM", 32, 512, extra=extra) for extra in ("lengths", "reset", "all_states")),
         ],
     }
 
@@ -99,6 +104,7 @@ def contenders(row: Row, backend: str) -> Iterator[tuple[str, Callable[[], float
     lengths = torch.randint(1, row.steps + 1, (row.batch,))
     arguments = {
         "ragged": {"sequence_length": lengths.to(DEVICE)},
+        "lengths": {"sequence_length": lengths.to(DEVICE)},
         "reset": {"reset": torch.rand(x.shape[:2], device=DEVICE) < 0.05},
         "all_states": {"all_states": True},
     }.get(row.extra, {})
@@ -122,21 +128,48 @@ def contenders(row: Row, backend: str) -> Iterator[tuple[str, Callable[[], float
     yield "training", partial(error, gradients=True), calls
 
 
-def compile_ahead(row: Row, backend: str) -> None:
-    """Fills the caches on disk."""
-    for _, _, calls in contenders(row, backend):
+def errors_of(row: Row, backend: str) -> dict[str, float]:
+    """For each mode. This also fills the caches on disk."""
+    errors = {}
+    for mode, find_error, calls in contenders(row, backend):
+        errors[mode] = find_error()
         for call in calls:
             call()
+    torch.cuda.empty_cache()
+    return errors
 
 
-def table(rows: list[Row], backend: str, seconds: float) -> dict[str, dict[Row, float]]:
+def first_call(backend: str) -> list[float]:
+    """Seconds from a spec to its first result, and then to its first gradients. CUDA itself is running already."""
+    x = torch.randn(100, 32, 512, device=DEVICE, dtype=torch.bfloat16)
+    (x @ x[0].t()).sum().item()
+    times = [time.perf_counter()]
+    model = Row("LSTM", 32, 512).model(backend)
+    with torch.no_grad():
+        model(x)[0].sum().item()
+    times.append(time.perf_counter())
+    torch.autograd.grad(model(x)[0].sum(), [*model.parameters()])[0].sum().item()
+    return [times[1] - times[0], time.perf_counter() - times[1]]
+
+
+def print_first_calls(backend: str) -> None:
+    print("\n### First call\n\n| cache | inference, s | then training, s |\n|---|---|---|")
+    with TemporaryDirectory() as cache, patch.dict(os.environ, TRITON_CACHE_DIR=cache):
+        for state in ("empty", "warm"):
+            with ProcessPoolExecutor(1, SPAWN) as fresh:
+                print("| {} | {:.2f} | {:.2f} |".format(state, *fresh.submit(first_call, backend).result()))
+
+
+def table(
+    rows: list[Row], errors: dict[Row, dict[str, float]], backend: str, seconds: float
+) -> dict[str, dict[Row, float]]:
     columns = f"rnnc | as a graph | a step | {rows[0].peer} | as a graph"
     print(f"| | mode | {columns} | rnnc is | eager alone | peak MB | the peer's | error |")
     print("|---" * 12 + "|")
     ratios: dict[str, dict[Row, float]] = {"inference": {}, "training": {}}
     for row in rows:
-        for mode, find_error, calls in contenders(row, backend):
-            if not (error := find_error()) < TOLERANCES[row.dtype] * (3 if mode == "training" else 1):
+        for mode, _, calls in contenders(row, backend):
+            if not (error := errors[row][mode]) < TOLERANCES[row.dtype] * (3 if mode == "training" else 1):
                 print(f"| {row} | {mode} | WRONG {'| ' * 9}{error:.1e} |", flush=True)
                 continue
             memory = [f"{peak_bytes(call, DEVICE) / 1e6:,.0f}" for call in calls]
@@ -180,7 +213,7 @@ def main() -> None:
     parser.add_argument("tables", nargs="*", default=["builtin", "models"])
     parser.add_argument("--backend", default="auto")
     parser.add_argument("--seconds", type=float, default=0.05, help="for each figure")
-    parser.add_argument("--jobs", type=int, default=min(8, os.cpu_count() or 1), help="processes that compile ahead")
+    parser.add_argument("--jobs", type=int, default=min(16, os.cpu_count() or 1), help="processes that compile ahead")
     parser.add_argument("--plot", type=Path, default=Path("runs/gpu.png"))
     parser.add_argument("--seed", type=int, default=random.randrange(1000), help="for the shapes drawn at random")
     parser.add_argument("--smoke", action="store_true", help="tiny sizes on any device, to try the script itself")
@@ -196,22 +229,21 @@ def main() -> None:
         tables = {
             n: [*dict.fromkeys(shrink(r, projection=min(r.projection, 4)) for r in rows)] for n, rows in tables.items()
         }
-    elif args.jobs > 1:
-        with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
-            list(
-                pool.map(
-                    partial(compile_ahead, backend=args.backend), [row for rows in tables.values() for row in rows]
-                )
-            )
+    every_row = [row for rows in tables.values() for row in rows][::-1]  # the slowest to compile go first
+    with ProcessPoolExecutor(args.jobs, SPAWN) as pool:
+        errors = dict(zip(every_row, pool.map(partial(errors_of, backend=args.backend), every_row), strict=True))
+    gc.freeze()  # or each collection walks all of torch
 
     print(f"{hardware(DEVICE)}. Microseconds a call. Seed {args.seed}.")
     print("`rnnc is` compares the faster way of launching each, and `eager alone` the launches from Python.")
     ratios: dict[str, dict[Row, float]] = {"inference": {}, "training": {}}
     for name, rows in tables.items():
         print(f"\n### {name.capitalize()}\n")
-        for mode, by_row in table(rows, args.backend, args.seconds).items():
+        for mode, by_row in table(rows, errors, args.backend, args.seconds).items():
             ratios[mode] |= by_row
     plot(ratios, args.plot)
+    if "models" in tables and not args.smoke:
+        print_first_calls(args.backend)
     if wrong := {str(row) for rows in tables.values() for row in rows for timed in ratios.values() if row not in timed}:
         sys.exit(f"These disagree with float64: {'; '.join(sorted(wrong))}")
 

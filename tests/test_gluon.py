@@ -4,53 +4,81 @@ import pytest
 import torch
 from support import assert_matches_float64, is_interpreted, run_python
 
+from rnnc.passes import plan_registers
+
 pytestmark = pytest.mark.gpu
 pytest.importorskip("triton")
 compiles = pytest.mark.skipif(is_interpreted(), reason="needs a GPU or the emulator")
 TOLERANCES = {torch.float16: 3e-3, torch.bfloat16: 2e-2, torch.float32: 3e-3}
+FORMS = {
+    "alone": lambda plan: plan.parts == 1,
+    "heads": lambda plan: plan.by_heads,
+    "cluster": lambda plan: plan.cluster,
+    "global": lambda plan: plan.exchanges and not plan.cluster and not plan.wide,
+    "wide": lambda plan: plan.wide,
+    "groups": lambda plan: any(product.group > 1 for product in plan.products),
+    "staged": lambda plan: any(product.staged for product in plan.products),
+}
 SMALL = [
-    ("basic_lstm(37)", 3, torch.float16, "no exchange"),
-    ("gru(20, reset_after = true)", 2, torch.float32, "no exchange"),
-    ("slstm(40, heads = 2)", 2, torch.bfloat16, "no exchange"),
-    ("slstm(288, heads = 3)", 1, torch.float16, "whole heads"),
-    ("layer_norm_lstm(24)", 2, torch.float16, "no exchange"),
-    ("basic_lstm(150)", 5, torch.bfloat16, "exchange once"),
-    ("bidirectional { gru(130) }", 1, torch.float32, "exchange twice"),
-    ("lstm(180, num_proj = 100, use_peepholes = true)", 2, torch.float16, "exchange twice"),
-    ("layer_norm_lstm(70)", 3, torch.float32, "exchange 3 times"),
+    ("basic_lstm(37)", 3, 3, torch.float16, "alone"),
+    ("gru(20, reset_after = true)", 2, 3, torch.float32, "alone"),
+    ("layer_norm_lstm(24)", 2, 3, torch.float16, "alone"),
+    ("slstm(144, heads = 3)", 1, 2, torch.bfloat16, "heads"),
+    ("basic_lstm(70)", 5, 6, torch.bfloat16, "cluster"),  # 6 steps go round its ring
+    ("bidirectional { gru(40) }", 1, 3, torch.float32, "cluster"),
+    ("layer_norm_lstm(40)", 3, 2, torch.float16, "cluster"),
+    ("gru(40)", 2, 9, torch.float16, "global"),  # and so do 9 here
+    ("lstm(90, num_proj = 20, use_peepholes = true)", 2, 2, torch.float16, "global"),
+    ("layer_norm_lstm(40)", 3, 2, torch.float32, "global"),
+    ("gru(70, reset_after = true)", 40, 2, torch.bfloat16, "wide"),
+    ("basic_lstm(50)", 9, 2, torch.float32, "groups"),
+    ("basic_lstm(200)", 3, 2, torch.float16, "staged"),
 ]
 LARGE = [
-    *((f"basic_lstm({h})", b, torch.float16, "exchange once") for b, h in [(64, 256), (20, 650), (16, 1024)]),
-    ("gru(512, reset_after = true)", 32, torch.float32, "exchange once"),
-    ("lstm(512, num_proj = 256)", 32, torch.bfloat16, "exchange twice"),
-    ("layer_norm_lstm(512)", 32, torch.bfloat16, "exchange 3 times"),
+    *((f"basic_lstm({h})", b, 40, torch.float16, "cluster") for b, h in [(64, 256), (20, 300), (200, 512)]),
+    *((f"basic_lstm({h})", b, 40, torch.float16, "global") for b, h in [(64, 256), (20, 650), (16, 1024)]),
+    *((f"basic_lstm({h})", b, 40, torch.float32, "wide") for b, h in [(100, 300), (20, 650), (3, 1024)]),
+    ("basic_lstm(2048)", 40, 9, torch.bfloat16, "groups"),
+    ("gru(512, reset_after = true)", 32, 40, torch.float32, "staged"),
+    *(("lstm(512, num_proj = 256)", 32, 40, torch.bfloat16, form) for form in ("global", "groups")),
+    *(("layer_norm_lstm(256)", 32, 3, torch.bfloat16, form) for form in ("cluster", "global", "wide")),
 ]
 
 
-def check(body, batch, dtype, expected, backend):
+def check(body, batch, length, dtype, form, backend, monkeypatch):
+    """With the cheapest plans of a form, and the smallest rings."""
+    ranked_plans = plan_registers.ranked_plans
+
+    def of_the_form(loops, batch, device, size):
+        if form not in ("alone", "heads", "global") and device.capability != 90:
+            pytest.skip("needs Hopper")
+        return [next(plans for plans in ranked_plans(loops, batch, device, size) if all(map(FORMS[form], plans)))]
+
+    monkeypatch.setattr(plan_registers, "ranked_plans", of_the_form)
+    monkeypatch.setattr(plan_registers, "_RING_BYTES", 0)
     model = backend.compile(f"input 3 {body}").to(dtype)
     model.backend, model.precision = "gluon", "auto"
-    explanation = assert_matches_float64(model, batch, 3, TOLERANCES[dtype])
-    assert expected in explanation and "in registers" in explanation and "plain Triton" not in explanation
+    explanation = assert_matches_float64(model, batch, length, TOLERANCES[dtype])
+    assert "in registers" in explanation and "plain Triton" not in explanation
 
 
 @compiles
-@pytest.mark.parametrize("body, batch, dtype, expected", SMALL)
-def test_small_cells(body, batch, dtype, expected, triton_backend, tight_device):
+@pytest.mark.parametrize("body, batch, length, dtype, form", SMALL)
+def test_small_cells(body, batch, length, dtype, form, triton_backend, tight_device, monkeypatch):
     tight_device(227 * 1024, processors=12)
-    check(body, batch, dtype, expected, triton_backend)
+    check(body, batch, length, dtype, form, triton_backend, monkeypatch)
 
 
 @compiles
-@pytest.mark.parametrize("body, batch, dtype, expected", LARGE)
-def test_real_sizes(body, batch, dtype, expected, triton_backend):
-    check(body, batch, dtype, expected, triton_backend)
+@pytest.mark.parametrize("body, batch, length, dtype, form", LARGE)
+def test_real_sizes(body, batch, length, dtype, form, triton_backend, tight_device, monkeypatch):
+    check(body, batch, length, dtype, form, triton_backend, monkeypatch)
 
 
 @compiles
 @pytest.mark.parametrize("name", ["triton", "gluon"])
 @torch.no_grad()
-def test_a_binary_is_not_reused_for_tensors_that_are_aligned_differently(name, triton_backend):
+def test_tensors_may_start_anywhere(name, triton_backend):
     model, x = (
         triton_backend.compile("input 3 gru(64, reset_after = true)").half(),
         triton_backend.randn(2, 2, 3).half(),

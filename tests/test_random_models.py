@@ -66,9 +66,9 @@ def forms(backend, rng, monkeypatch):
         return backend.name, "ieee"
     if is_interpreted():
         return "triton", rng.choice(["auto", "auto", "ieee"])
-    rank = rng.randrange(4)
+    prices = random.Random(rng.randrange(1000))
     monkeypatch.setattr("emulator.instructions.TF32_BITS", 2**32 - 1)
-    monkeypatch.setattr("rnnc.backends.triton.run.tuned_rank", lambda *_: rank)
+    monkeypatch.setattr("rnnc.passes.plan_registers.step_time", lambda *_: prices.random())  # any of Gluon's plans
     return rng.choice([("gluon", "auto"), ("gluon", "auto"), ("triton", "auto"), ("triton", "ieee")])
 
 

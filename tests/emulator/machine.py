@@ -40,7 +40,7 @@ def run_grid(kernel, programs, arguments):
 
 
 def _only_polls(loop):
-    accesses = [i for i in loop if {"global", "shared"} & {*i.options}]
+    accesses = [i for i in loop if {"global", "cluster"} & {*i.options}]
     return accesses and all(i.name == "ld" and {"relaxed", "acquire"} & {*i.options} for i in accesses)
 
 
