@@ -213,7 +213,7 @@ def main() -> None:
     parser.add_argument("tables", nargs="*", default=["builtin", "models"])
     parser.add_argument("--backend", default="auto")
     parser.add_argument("--seconds", type=float, default=0.05, help="for each figure")
-    parser.add_argument("--jobs", type=int, default=min(16, os.cpu_count() or 1), help="processes that compile ahead")
+    parser.add_argument("--jobs", type=int, default=min(8, os.cpu_count() or 1), help="processes that compile ahead")
     parser.add_argument("--plot", type=Path, default=Path("runs/gpu.png"))
     parser.add_argument("--seed", type=int, default=random.randrange(1000), help="for the shapes drawn at random")
     parser.add_argument("--smoke", action="store_true", help="tiny sizes on any device, to try the script itself")

@@ -3,10 +3,17 @@
 import triton
 import triton.language as tl
 
+from rnnc.kernels.product import INTERPRETED
+
 
 @triton.jit
 def sigmoid(x: tl.tensor) -> tl.tensor:
-    return 1.0 / (1.0 + tl.exp(-x))
+    """Triton's own exp and division take three times the instructions, to keep numbers below 1e-38."""
+    if INTERPRETED:
+        return 1.0 / (1.0 + tl.exp(-x))
+    else:
+        PTX: tl.constexpr = "ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 0f3F800000; rcp.approx.ftz.f32 $0, $0;"
+        return tl.inline_asm_elementwise(PTX, "=f,f", [-1.4426950408889634 * x], tl.float32, True, 1)
 
 
 @triton.jit

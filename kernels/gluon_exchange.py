@@ -24,7 +24,7 @@ def _vector(first: int, count: int) -> tuple[str, str]:
 
 
 @gluon.constexpr_function
-def _poll_ptx(tiles: int, count: int, run: int, dtype: Any, delay: int, peers: int) -> tuple[str, str]:
+def _poll_ptx(tiles: int, masked: int, count: int, run: int, dtype: Any, delay: int, peers: int) -> tuple[str, str]:
     """Load `count` values of each tile, `run` at a time, until no word is the sentinel. Seconds without is a trap.
 
     A poll that comes too early costs a whole round trip and slows the stores it waits for, hence `delay` cycles first.
@@ -32,17 +32,22 @@ def _poll_ptx(tiles: int, count: int, run: int, dtype: Any, delay: int, peers: i
     per_word = 32 // dtype.primitive_bitwidth
     words, space = tiles * count // per_word, "cluster.shared" if peers else "gpu.global"
     pause = "mov.u32 tries, %clock; PAUSE: mov.u32 top, %clock; sub.u32 top, top, tries;"
-    pause += f" setp.lt.u32 patient, top, {delay}; @patient bra PAUSE;"
-    lines = ["{ .reg .pred missing, patient; .reg .u32 top, tries;", pause if delay else ""]
-    lines.append("mov.u32 tries, 0; AGAIN: mov.u32 top, 0;")
+    pause += f" setp.lt.u32 patient, top, {delay}; @patient bra.uni PAUSE;"
+    lines = ["{ .reg .pred missing, waiting, patient; .reg .u32 top, tries;"]
+    lines += [f"mov.u32 ${word}, 0;" for word in range(words)]
+    lines += [pause if delay else "", "mov.u32 tries, 0; mov.pred missing, -1; AGAIN: mov.u32 top, 0;"]
     for word in range(0, words, run // per_word):
         type, targets = _vector(word, run // per_word)
-        lines.append(f"ld.relaxed.{space}.{type} {targets}, [${words + word * per_word}];")
+        guard, address = "@missing", words + word * per_word
+        if word * per_word >= (tiles - masked) * count:
+            guard = f"setp.ne.and.u32 patient, ${address + masked * count}, 0, missing; @patient"
+        lines.append(f"{guard} ld.relaxed.{space}.{type} {targets}, [${address}];")
     lines += [f"max.u32 top, top, ${word};" for word in range(words)]
     lines.append("add.u32 tries, tries, 1; setp.eq.u32 missing, top, 0xffffffff;")
-    lines.append(f"setp.lt.and.u32 patient, tries, {10**8 if peers else 10**7}, missing;")
-    lines.append("@patient bra AGAIN; @missing trap; }")
-    return "\n".join(lines), ",".join(["=r"] * words + ["l"] * (tiles * count))
+    lines.append("vote.sync.any.pred waiting, missing, -1;")  # a warp that may part loses its uniform registers
+    lines.append(f"setp.lt.and.u32 patient, tries, {10**8 if peers else 10**7}, waiting;")
+    lines.append("@patient bra.uni AGAIN; @waiting trap; }")
+    return "\n".join(lines), ",".join(["=r"] * words + ["l"] * (tiles * count) + ["r"] * (masked * count))
 
 
 @gluon.constexpr_function
@@ -52,12 +57,17 @@ def _raw_types(dtype: Any, count: int) -> tuple[Any, ...]:
 
 
 @gluon.jit
-def poll(tiles: gl.tuple, COUNT: gl.constexpr, RUN: gl.constexpr, DELAY: gl.constexpr, PEERS: gl.constexpr) -> gl.tuple:
-    """Wait for this thread's COUNT values in each of these tiles of pointers, all at once."""
+def poll(
+    tiles: gl.tuple, masks: gl.tuple, COUNT: gl.constexpr, RUN: gl.constexpr, DELAY: gl.constexpr, PEERS: gl.constexpr
+) -> gl.tuple:
+    """Wait for this thread's COUNT values in each of these tiles of pointers, all at once.
+
+    The last few tiles may have `masks`, outside of which they give 0.
+    """
     DTYPE: gl.constexpr = tiles[0].dtype.element_ty
-    PTX: gl.constexpr = _poll_ptx(len(tiles), COUNT, RUN, DTYPE, DELAY, PEERS)
-    addresses = [tile.to(gl.int64) for tile in tiles]
-    values = gl.inline_asm_elementwise(PTX[0], PTX[1], addresses, _raw_types(DTYPE, len(tiles)), False, COUNT)
+    PTX: gl.constexpr = _poll_ptx(len(tiles), len(masks), COUNT, RUN, DTYPE, DELAY, PEERS)
+    operands = [tile.to(gl.int64) for tile in tiles] + [mask.to(gl.int32) for mask in masks]
+    values = gl.inline_asm_elementwise(PTX[0], PTX[1], operands, _raw_types(DTYPE, len(tiles)), False, COUNT)
     return [value.to(DTYPE, bitcast=True) for value in values]
 
 
@@ -69,20 +79,17 @@ def poll_chunks(
     SIZE: gl.constexpr,
     COUNT: gl.constexpr,
     PRESENT: gl.constexpr,
-    DEPTH: gl.constexpr,
+    LAST: gl.constexpr,
     DELAY: gl.constexpr,
     PEERS: gl.constexpr,
 ) -> gl.tuple:
-    """Chunks of a product's operand, the first of them at `k`. From PRESENT to DEPTH nobody publishes, and it is 0."""
-    ks = (k,)
-    for n in gl.static_range(1, CHUNKS):
-        ks += (k + n * SIZE,)
-    places = [rows + (at if PRESENT >= DEPTH else gl.where(at < PRESENT, at, 0)) for at in ks]
-    values = poll(places, COUNT, 128 // rows.dtype.element_ty.primitive_bitwidth, DELAY, PEERS)
-    chunks = ()
+    """Chunks of a product's operand. The first is at `k`, and starts no later than LAST. Past PRESENT it is 0."""
+    places, masks = (), ()
     for n in gl.static_range(CHUNKS):
-        chunks += (values[n] if PRESENT >= DEPTH else gl.where(ks[n] < PRESENT, values[n], 0.0),)
-    return chunks
+        places += (rows + k + n * SIZE,)
+        if LAST + (n + 1) * SIZE > PRESENT:
+            masks += (k + n * SIZE < PRESENT,)
+    return poll(places, masks, COUNT, 128 // rows.dtype.element_ty.primitive_bitwidth, DELAY, PEERS)
 
 
 @gluon.constexpr_function
@@ -164,12 +171,9 @@ def collect_parts(
 ) -> gl.tuple:
     """As exchange.load_parts, but it waits. Parts past those PRESENT give 0."""
     CELL: gl.constexpr = rows.type.layout
-    exists = along(1, PARTS, CELL) < PRESENT
-    places = rows + gl.where(exists, along(1, PARTS, CELL), 0)
-    values = poll(
-        (places,) if KINDS == 1 else (places, places + PARTS), per_thread(CELL, rows.shape[0], PARTS), 1, 0, PEERS
-    )
-    return [gl.where(exists, value, 0.0) for value in values]
+    parts = along(1, PARTS, CELL)
+    places = (rows + parts,) if KINDS == 1 else (rows + parts, rows + PARTS + parts)
+    return poll(places, [parts < PRESENT for _ in places], per_thread(CELL, rows.shape[0], PARTS), 1, 0, PEERS)
 
 
 @gluon.constexpr_function

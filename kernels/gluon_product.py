@@ -20,8 +20,7 @@ def _mma(split: int, warps: int) -> Any:
 
 @gluon.constexpr_function
 def _operand(index: int, split: int, warps: int, dtype: Any) -> Any:
-    """A thread has 16 bytes in a row along the inner dimension."""
-    return gl.DotOperandLayout(index, _mma(split, warps), 128 // dtype.primitive_bitwidth)
+    return gl.DotOperandLayout(index, _mma(split, warps), 32 // dtype.primitive_bitwidth)
 
 
 @gluon.jit
@@ -55,8 +54,14 @@ def read_weights(
 
 
 @gluon.jit
-def hold(weights: gl.tensor, SPLIT: gl.constexpr) -> gl.tensor:
-    shares = gl.permute(gl.reshape(weights, (weights.shape[0], SPLIT, weights.shape[1] // SPLIT)), (1, 0, 2))
+def hold(weights: gl.tensor, SPLIT: gl.constexpr, POLLED: gl.constexpr) -> gl.tensor:
+    """A tensor core gives a thread every fourth word of the operand. If it polls four in a row, weights follow suit."""
+    COLUMNS: gl.constexpr = weights.shape[0]
+    SIZE: gl.constexpr = weights.shape[1]
+    if POLLED:
+        WORD: gl.constexpr = 32 // weights.dtype.primitive_bitwidth
+        weights = gl.permute(gl.reshape(weights, (COLUMNS, SIZE // (16 * WORD), 4, 4, WORD)), (0, 1, 3, 2, 4))
+    shares = gl.permute(gl.reshape(weights, (COLUMNS, SPLIT, SIZE // SPLIT)), (1, 0, 2))
     return gl.convert_layout(shares, _operand(0, SPLIT, gl.num_warps(), weights.dtype))
 
 
@@ -76,11 +81,12 @@ def collect(
     DTYPE: gl.constexpr = shared.dtype.element_ty
     LAYOUT: gl.constexpr = _operand(1, SPLIT, gl.num_warps(), DTYPE)
     share = gl.arange(0, SPLIT, gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT)))[:, None][:, :, None]
-    k = share * SHARE + gl.arange(0, SHARE, gl.SliceLayout(0, gl.SliceLayout(2, LAYOUT)))[None, :][:, :, None]
+    WORD: gl.constexpr = 32 // DTYPE.primitive_bitwidth
+    k = gl.arange(0, SHARE, gl.SliceLayout(0, gl.SliceLayout(2, LAYOUT)))[None, :][:, :, None]
+    word = k // WORD
+    k = share * SHARE + (word // 16 * 16 + word % 4 * 4 + word // 4 % 4) * WORD + k % WORD
     rows = shared + gl.arange(0, ROWS, gl.SliceLayout(0, gl.SliceLayout(1, LAYOUT)))[None, :][:, None, :] * STRIDE
-    return poll_chunks(
-        rows, k, len(weights), SPLIT * SHARE, SHARE // 4, PRESENT, len(weights) * SPLIT * SHARE, DELAY, PEERS
-    )
+    return poll_chunks(rows, k, len(weights), SPLIT * SHARE, SHARE // 4, PRESENT, 0, DELAY, PEERS)
 
 
 @gluon.jit

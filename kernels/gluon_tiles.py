@@ -84,3 +84,9 @@ def from_words(words: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
         return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [words], DTYPE.value, False, 2).to(gl.float32)
     else:
         return words.to(gl.float32)
+
+
+@gluon.jit
+def opaque(position: gl.tensor) -> gl.tensor:
+    """The same number. If LLVM sees how it moves, every address that it is part of takes two registers."""
+    return gl.inline_asm_elementwise("mov.b64 $0, $1;", "=l,l", [position], gl.int64, True, 1)

@@ -28,9 +28,11 @@ def hold_wide(weights: gl.tensor, ROWS: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def stage(tile: gl.tensor) -> gl.shared_memory_descriptor:
-    """Into shared memory, as wgmma reads it."""
+    """Into shared memory, as wgmma reads it. It is the only entry of what this gives."""
     LAYOUT: gl.constexpr = gl.NVMMASharedLayout(128, tile.dtype.primitive_bitwidth)
-    return gl.allocate_shared_memory(tile.dtype, tile.shape, LAYOUT, tile)
+    staged = gl.allocate_shared_memory(tile.dtype, (1, tile.shape[0], tile.shape[1]), LAYOUT)
+    staged.index(0).store(tile)
+    return staged
 
 
 @gluon.jit
@@ -38,28 +40,39 @@ def wide_product(
     shared: gl.tensor,
     start: gl.tensor,
     rounds: gl.tuple,
+    step: gl.tensor,
     PRESENT: gl.constexpr,
     ROWS: gl.constexpr,
     DEPTH: gl.constexpr,
+    LAST: gl.constexpr,
     DELAY: gl.constexpr,
 ) -> gl.tensor:
-    """[columns, ROWS], over the inner dimension from `start` on. A round is the chunks of weights for one poll."""
+    """[columns, ROWS], over the inner dimension from `start` on, which is at most LAST.
+
+    A round is the chunks of weights whose operands are polled together.
+    """
     DTYPE: gl.constexpr = shared.dtype.element_ty
-    COLUMNS: gl.constexpr = rounds[0][0].shape[0]
-    SIZE: gl.constexpr = rounds[0][0].shape[1]
+    COLUMNS: gl.constexpr = rounds[0][0].shape[-2]
+    SIZE: gl.constexpr = rounds[0][0].shape[-1]
     LAYOUT: gl.constexpr = coalesced(ROWS, SIZE, gl.num_warps(), DTYPE, 1)
     COUNT: gl.constexpr = per_thread(LAYOUT, ROWS, SIZE)
     rows, k = shared + along(0, ROWS, LAYOUT) * DEPTH, start + along(1, SIZE, LAYOUT)
     total = gl.zeros((COLUMNS, ROWS), gl.float32, _wgmma(ROWS, gl.num_warps(), DTYPE))
-    values = poll_chunks(rows, k, len(rounds[0]), SIZE, COUNT, PRESENT, DEPTH, DELAY, 0)
+    values = poll_chunks(rows, k, len(rounds[0]), SIZE, COUNT, PRESENT, LAST, DELAY, 0)
+    zero = (step < 0).to(gl.int32)  # or LLVM keeps the address of every wgmma's operands in registers of its own
     for n in gl.static_range(len(rounds)):
-        operands = [stage(chunk).permute((1, 0)) for chunk in values]
+        operands = [stage(chunk).index(zero).permute((1, 0)) for chunk in values]
         fence_async_shared()
         for m in gl.static_range(len(operands)):
-            total = warpgroup_mma(rounds[n][m], operands[m], total, is_async=True)
+            weights = rounds[n][m]
+            total = warpgroup_mma(
+                weights.index(zero) if len(weights.shape) == 3 else weights, operands[m], total, is_async=True
+            )
         if n + 1 < len(rounds):
             k += len(operands) * SIZE
-            values = poll_chunks(rows, k, len(rounds[n + 1]), SIZE, COUNT, PRESENT, DEPTH, 0, 0)
+            values = poll_chunks(
+                rows, k, len(rounds[n + 1]), SIZE, COUNT, PRESENT, LAST + (n + 1) * len(operands) * SIZE, 0, 0
+            )
         total = warpgroup_mma_wait(0, (total,) + operands)[0]  # noqa: RUF005, since Triton has no * in a tuple
     return total
 
@@ -97,5 +110,5 @@ def wide_gates(
         mine = part % GROUP
         send((shares + ((part - mine + member) * GROUP + mine) * SIZE + index).to(gl.int64), own, True, RUN, 0)
         COUNT: gl.constexpr = GROUP * GATES * per_thread(CELL, ROWS, BLOCK)
-        (own,) = poll((shares + (part * GROUP + member) * SIZE + index,), COUNT, RUN, DELAY, 0)
+        (own,) = poll((shares + (part * GROUP + member) * SIZE + index,), (), COUNT, RUN, DELAY, 0)
     return to_gates(gl.sum(own, 0), CELL)

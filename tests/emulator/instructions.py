@@ -69,7 +69,7 @@ def _mov(warp, options, target, source):
 def _multiply(warp, options, target, a, b, c=0):
     type = options[-1]
     wide = f"{type[0]}{2 * int(type[1:])}" if options[0] in ("wide", "hi") else type
-    value = warp.get(a, type).astype(TYPES[wide]) * warp.get(b, type)
+    value = warp.get(a, type).astype(TYPES.get(wide, object)) * warp.get(b, type)
     if options[0] == "hi":
         value, wide = (value >> int(type[1:])).astype(TYPES[type]), type
     warp.set(target, value if c == 0 else value + warp.get(c, wide))
@@ -167,6 +167,11 @@ def _shfl(warp, options, target, source, lane, *_):
     warp.set(target, warp.get(source, "b32")[lanes])
 
 
+def _vote(warp, options, target, source, _):
+    assert "any" in options
+    warp.set(target, np.full(32, warp.get(source, "pred").any()))
+
+
 def _transposed(options, matrices):
     matrices = matrices.view("u2").reshape(-1, 8, 8)
     return np.ascontiguousarray(matrices.swapaxes(1, 2) if "trans" in options else matrices)
@@ -240,7 +245,7 @@ def _divide(a, b):
 _SEMANTICS = {
     **{name: _pointwise(getattr(operator, name)) for name in ("add", "sub", "neg", "abs", "xor")},
     **{name: _pointwise(getattr(np, f"bitwise_{name}")) for name in ("and", "or", "not")},
-    **{function.__name__[1:]: function for function in (_cvt, _mov, _bfe, _prmt, _setp, _selp, _trap, _mapa)},
+    **{function.__name__[1:]: function for function in (_cvt, _mov, _bfe, _prmt, _setp, _selp, _trap, _mapa, _vote)},
     **{
         function.__name__[1:]: function
         for function in (_ld, _st, _atom, _cp, _shfl, _ldmatrix, _stmatrix, _mma, _wgmma)

@@ -51,7 +51,7 @@ class GluonEmitter(LoopEmitter):
         for index, (name, (start, size)) in enumerate(zip(self.held[node], self._chunks(node), strict=True)):
             yield f"{name} = read_weights({corner}, {units}, {self._start(node)} + {start}, {size}, {form})"
             if not plan.wide:
-                yield f"{name} = hold({name}, {product.split})"
+                yield f"{name} = hold({name}, {product.split}, POLLED={plan.exchanges > 0})"
             elif index < product.staged:
                 yield f"{name} = stage({name})"
             else:
@@ -75,6 +75,9 @@ class GluonEmitter(LoopEmitter):
 
     def _widened(self, node: Node, loaded: str) -> str:
         return loaded if node.type.boolean else f"from_words({loaded}, {self.dtype})"
+
+    def _advanced(self) -> str:
+        return "opaque(at + hop)"
 
     def _prefetch(self) -> Iterator[str]:
         yield from super()._prefetch()
@@ -123,7 +126,8 @@ class GluonEmitter(LoopEmitter):
             shares = f"region(ring, slot + {self.layout.shares.get(node, 0)}, tl.float32)"
             held, count = self.held[node], product.polled
             rounds = tuple_of(f"({tuple_of(held[n : n + count])})" for n in range(0, len(held), count))
-            yield f"{name} = wide_product({self.shared[region.offset]}, {self._start(node)}, ({rounds}), {sizes})"
+            sizes += f", LAST={product.depth - sum(product.held)}"
+            yield f"{name} = wide_product({self.shared[region.offset]}, {self._start(node)}, ({rounds}), step, {sizes})"
             form = f"{product.group}, {product.gates}, CELL, DELAY={plan.delay}"
             yield f"{self._gate_names(node)} = wide_gates({name}, {shares}, part, {form})"
             return

@@ -16,7 +16,7 @@ HELPERS = {
     "exchange": ("arrive", "load_parts", "region", "variance_of_parts", "wait"),
     "gluon_exchange": ("await_cluster", "cluster_ring", "collect_parts", "publish", "recycle", "route"),
     "gluon_product": ("collect", "from_registers", "hold", "narrow_product", "read_weights"),
-    "gluon_tiles": ("along", "as_words", "cell_layout", "from_words", "prefetch"),
+    "gluon_tiles": ("along", "as_words", "cell_layout", "from_words", "opaque", "prefetch"),
     "gluon_wide": ("hold_wide", "stage", "wide_gates", "wide_product"),
     "scan": ("scan_states",),
     "product": ("gates", "load_operand", "load_weights", "multiply", "stream", "weight_columns"),
@@ -237,7 +237,10 @@ class LoopEmitter:
         assert not self.unstored
         carries = self.loop.carries
         yield f"{', '.join(self.writer[c] for c in carries)} = {', '.join(self.writer[n] for n in carries.values())}"
-        yield "at += hop"
+        yield f"at = {self._advanced()}"
+
+    def _advanced(self) -> str:
+        return "at + hop"
 
     def _slot(self) -> Iterator[str]:
         yield f"slot = step % 2 * {self.plan.rows}"
