@@ -18,6 +18,9 @@ MICROSECONDS = {
     "KB of weights": 0.0017,
     "KB of weights by 8 wide rows": 0.0007,
     "unit in a thread": 0.05,
+    "link in a chain of mma": 0.004,
+    "link in a chain of wgmma": 0.004,
+    "store to a peer": 0.004,
 }
 
 
@@ -36,8 +39,11 @@ def work(loop: GateLoop, plan: LoopPlan, size: int) -> dict[str, float]:
         columns = product.group * plan.columns(node)
         weights = columns * sum(product.held) * size
         counts["product"] += 1
+        counts[f"link in a chain of {'wg' * plan.wide}mma"] += sum(product.held) * size // 32 // product.split
         if plan.cluster:
             counts["KB received"] += plan.rows * product.depth * size
+            words = plan.rows * len(node.args) * product.pitch * size // 4
+            counts["store to a peer"] += max(len(node.args), words // (32 * plan.warps * max(1, each * size // 4)))
             counts["KB through shared memory"] += polled_bytes(plan, product, size)
         elif plan.exchanges:
             counts["KB polled"] += polled_bytes(plan, product, size)
