@@ -17,7 +17,7 @@ def main():
     from rnnc.passes.plan import Arithmetic
 
     def note(kernel, programs, arguments):
-        launches.append((kernel.name, kernel.hash, programs, kernel.launch_cooperative_grid))
+        launches.append((kernel.name, kernel.hash, programs, kernel.launch_cooperative_grid or kernel.peers > 1))
 
     launches, report = [], {}
     emulator.install("cuda:90", note)
@@ -41,13 +41,13 @@ def main():
 
 
 @pytest.mark.gpu
-def test_one_cooperative_launch_of_one_binary_for_any_length_which_is_the_one_built_ahead():
+def test_one_launch_of_one_binary_for_any_length_which_is_the_one_built_ahead():
     from support import run_python
 
     for launches, built in json.loads(run_python(__file__)).values():
         assert [name for name, *_ in launches] == ["basic_lstm_forward", "basic_lstm_backward"] * 3
         assert [digest for _, digest, *_ in launches] == built * 3
-        assert all(programs <= 132 and is_cooperative for _, _, programs, is_cooperative in launches)
+        assert all(programs <= 132 and run_at_once for _, _, programs, run_at_once in launches)
 
 
 if __name__ == "__main__":

@@ -150,8 +150,10 @@ def _fits(loop: GateLoop, plan: LoopPlan, device: Device, size: int) -> bool:
             kept += plan.cluster * _CLUSTER_SLOTS * plan.rows * (product.depth * size + 128)
             buffer = max(buffer, 4 * product.split * columns * plan.rows)
     has_registers = weights <= _weight_registers(loop) and passing <= 64
-    has_threads = plan.rows * plan.blocks[0][1] <= (_MAX_UNITS if plan.warps == 8 else _MAX_UNITS // 8)
-    return has_registers and has_threads and kept + max(buffer, 16 * KB) + 2 * KB <= device.shared_bytes
+    has_threads = plan.rows * plan.blocks[0][1] <= (_MAX_UNITS if plan.warps == 8 else _MAX_UNITS // 8) // (
+        1 + 3 * loop.has_sums
+    )
+    return has_registers and has_threads and kept + max(buffer, 32 * KB) + 2 * KB <= device.shared_bytes
 
 
 def _timed(plan: LoopPlan, device: Device, size: int) -> LoopPlan:
