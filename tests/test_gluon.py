@@ -45,8 +45,8 @@ LARGE = [
 ]
 
 
-def check(body, batch, length, dtype, form, backend, monkeypatch):
-    """With the cheapest plans of a form, and the smallest rings."""
+def only_plans_of(form, monkeypatch):
+    """The cheapest plans of a form, and the smallest rings."""
     ranked_plans = plan_registers.ranked_plans
 
     def of_the_form(loops, batch, device, size):
@@ -56,6 +56,10 @@ def check(body, batch, length, dtype, form, backend, monkeypatch):
 
     monkeypatch.setattr(plan_registers, "ranked_plans", of_the_form)
     monkeypatch.setattr(plan_registers, "_RING_BYTES", 0)
+
+
+def check(body, batch, length, dtype, form, backend, monkeypatch):
+    only_plans_of(form, monkeypatch)
     model = backend.compile(f"input 3 {body}").to(dtype)
     model.backend, model.precision = "gluon", "auto"
     explanation = assert_matches_float64(model, batch, length, TOLERANCES[dtype])
@@ -86,6 +90,28 @@ def test_tensors_may_start_anywhere(name, triton_backend):
     model.backend, memory = name, triton_backend.randn(129).half()
     for state in (memory[:128].view(2, 64), memory[1:].view(2, 64)):
         assert torch.equal(model(x, initial_state=state)[0], model(x, initial_state=state.clone())[0])
+
+
+@compiles
+def test_a_refused_cluster_leads_to_the_plain_loop(triton_backend, tight_device, monkeypatch):
+    from rnnc.backends.triton import run
+
+    launch, kernels = run._Planned._launch, []
+
+    def refuse(planned, *arguments):
+        kernels.append((planned.kernel.is_gluon, planned.persistent))
+        if planned.kernel.peers:
+            raise RuntimeError(
+                "Triton Error [CUDA]: a kernel launch error has occurred due to cluster misconfiguration"
+            )
+        launch(planned, *arguments)
+
+    monkeypatch.setattr(run._Planned, "_launch", refuse)
+    only_plans_of("cluster", monkeypatch)
+    model = triton_backend.compile("input 3 basic_rnn(40)").half()
+    model.backend = "gluon"
+    assert_matches_float64(model, 2, 3, TOLERANCES[torch.float16])
+    assert kernels == [(True, True), (False, True)] * 2
 
 
 @compiles

@@ -168,5 +168,6 @@ class TritonRunner(HostRunner):
             if not ("cooperative" in str(error) or "cluster" in str(error)) or not planned.persistent:
                 raise
             # The GPU is shared, and offers fewer processors than it has.
-            self._planned = _Planned(self._launch, planned.batch, planned.device, self._arithmetic, Choice(), False)
+            may_wait = planned.kernel.peers > 0
+            self._planned = _Planned(self._launch, planned.batch, planned.device, self._arithmetic, Choice(), may_wait)
         return self._loops(like, packed, *inputs)
