@@ -1,17 +1,20 @@
 """What a step costs where weights stay in registers. docs/kernels.md says how the constants were fitted."""
 
-from collections import Counter
+import math
+from collections import defaultdict
 
 from rnnc.passes.plan import KB, LoopPlan, ProductPlan
 from rnnc.passes.split_gates import GateLoop
 
 MICROSECONDS = {
     "product": 0.2,
-    "global exchange": 0.5,
+    "global exchange": 0.35,
+    "part to wait for": 0.003,
+    "root of the KB polled": 0.17,
     "cluster exchange": 0.2,
     "trade of shares": 0.6,
     "wide product": 0.25,
-    "KB polled": 0.03,
+    "KB polled": 0.012,
     "KB received": 0.02,
     "KB traded": 0.035,
     "KB through shared memory": 0.004,
@@ -32,7 +35,7 @@ def polled_bytes(plan: LoopPlan, product: ProductPlan, size: int) -> int:
 def work(loop: GateLoop, plan: LoopPlan, size: int) -> dict[str, float]:
     """How much a step has of each thing that takes time."""
     each = max(1, plan.rows * plan.blocks[0][1] // (32 * plan.warps))
-    counts: Counter[str] = Counter()
+    counts: dict[str, float] = defaultdict(float)
     counts["cluster exchange" if plan.cluster else "global exchange"] = plan.exchanges
     counts["unit in a thread"] = each
     for node, product in zip(loop.products, plan.products, strict=True):
@@ -47,6 +50,8 @@ def work(loop: GateLoop, plan: LoopPlan, size: int) -> dict[str, float]:
             counts["KB through shared memory"] += polled_bytes(plan, product, size)
         elif plan.exchanges:
             counts["KB polled"] += polled_bytes(plan, product, size)
+            counts["root of the KB polled"] += math.sqrt(polled_bytes(plan, product, size) / KB)
+            counts["part to wait for"] += plan.parts / product.group
         if plan.wide:
             counts["wide product"] += 1
             counts["KB of weights by 8 wide rows"] += weights * plan.rows // 8
