@@ -87,7 +87,7 @@ def test_too_little_shared_memory_leads_to_another_plan(triton_backend, tight_de
 def test_real_sizes(batch, width, cell, dtype, tolerance, triton_backend):
     model = triton_backend.compile(f"input 24 {cell.replace('W', str(width))}").to(dtype)
     model.backend = model.precision = "auto"
-    assert "gluon, because" in assert_matches_float64(model, batch, 6, tolerance, masked=batch % 16 > 0)
+    assert "triton, because" in assert_matches_float64(model, batch, 6, tolerance, masked=batch % 16 > 0)
 
 
 @needs_cuda

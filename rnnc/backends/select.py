@@ -73,9 +73,7 @@ def _cpu_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
 @cache
 def choose(requested: str, device: torch.device, dtype: torch.dtype) -> tuple[str, str]:
     """The backend and the reason for it."""
-    backend = requested if requested != "auto" else "cpu"
-    if requested == "auto" and device.type == "cuda":
-        backend = "triton" if _gluon_obstacle(device, dtype) else "gluon"
+    backend = requested if requested != "auto" else "triton" if device.type == "cuda" else "cpu"
     obstacles = {"triton": triton_obstacle, "gluon": _gluon_obstacle, "cpu": _cpu_obstacle}
     obstacle = obstacles[backend](device, dtype) if backend in obstacles else None
     if obstacle is None:

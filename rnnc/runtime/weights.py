@@ -75,7 +75,8 @@ class WeightTree:
             holder = root
             for part in path:
                 holder = holder._modules[part]  # type: ignore[assignment]
-            values += holder()
+            # A call takes a microsecond more than `forward`, even with no hooks.
+            values += holder() if holder._forward_pre_hooks or holder._forward_hooks else holder.forward()
         return self.checked(values)
 
     def checked(self, values: list[Tensor]) -> list[Tensor]:
