@@ -33,7 +33,7 @@ def tune(listing: Listing, steps: int, seconds: float = 0.1) -> Iterator[str]:
             runner = TritonRunner(launch, batch, device, arithmetic, listing.setting.gluon, rank)
             runners.setdefault(runner.kernel.source, (rank, runner))
         default = next(iter(runners.values()))[1].kernel
-        inputs = _random_inputs(launch, like)
+        inputs = random_inputs(launch, like)
         calls = [partial(runner, like, None, *inputs) for _, runner in runners.values()]
         times = microseconds([graphed(call) for call in calls] if device.type == "cuda" else calls, device, seconds)
         best, (rank, winner) = min(zip(times, runners.values(), strict=True), key=lambda pair: pair[0])
@@ -41,7 +41,7 @@ def tune(listing: Listing, steps: int, seconds: float = 0.1) -> Iterator[str]:
         yield f"tuned {default.name}: {times[0]:,.0f} -> {best:,.0f} us; {winner.kernel.layouts[0].describe()[0]}"
 
 
-def _random_inputs(launch: Launch, like: Tensor) -> list[Tensor | None]:
+def random_inputs(launch: Launch, like: Tensor) -> list[Tensor | None]:
     inputs: list[Tensor | None] = []
     shapes = forms(launch, launch.inputs, True, like.shape, like.dtype)
     for (index, key), (shape, dtype) in zip(launch.inputs, shapes, strict=True):

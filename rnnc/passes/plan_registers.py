@@ -16,8 +16,8 @@ from rnnc.passes.split_gates import GateLoop
 _WEIGHT_REGISTERS = 128
 """In each thread. A cell with norms gets half, since their gradients need the rest."""
 _NARROW_ROWS, _WIDE_ROWS = 8, 64
-_MAX_UNITS = 2048
-"""Rows times units of one gate in one program. More would spill registers."""
+_MAX_EACH = 8
+"""Values of one gate in a thread. More would spill, as would more than a quarter of that with norms or 4 warps."""
 _WARP_BYTES = 64
 """The least of the inner dimension that gives each thread of a warp one 16-byte word."""
 _CHUNK_BYTES = 64 * KB
@@ -28,14 +28,20 @@ _RING_BYTES = 8 * KB * KB
 """All rings in global memory together, so that they stay in L2."""
 _CLUSTER_SLOTS = 4
 _LOOKAHEAD = 4
+_SEARCH = [*((place, 1) for place in range(8)), *combinations((0, 1), (0, 2))]
 
 
 def plan_registers(
     loops: Sequence[GateLoop], batch: int, device: Device, arithmetic: Arithmetic, rank: int = 0
 ) -> tuple[LoopPlan, ...] | None:
-    """None where this form does not apply: exact float32, no product, or too many weights."""
-    ranked = [] if arithmetic.ieee else ranked_plans(loops, batch, device, arithmetic.bytes)
-    return ranked[min(rank, len(ranked) - 1)] if ranked else None
+    """None where this form does not apply: exact float32, no product, or too many weights.
+
+    A measured search goes by `rank`: through the cheapest plans, and then through other delays for the first two.
+    """
+    if arithmetic.ieee or not (ranked := ranked_plans(loops, batch, device, arithmetic.bytes)):
+        return None
+    place, patience = _SEARCH[rank % len(_SEARCH)]
+    return tuple(replace(plan, delay=round(patience * plan.delay)) for plan in ranked[min(place, len(ranked) - 1)])
 
 
 def ranked_plans(loops: Sequence[GateLoop], batch: int, device: Device, size: int) -> list[tuple[LoopPlan, ...]]:
@@ -150,9 +156,8 @@ def _fits(loop: GateLoop, plan: LoopPlan, device: Device, size: int) -> bool:
             kept += plan.cluster * _CLUSTER_SLOTS * plan.rows * (product.depth * size + 128)
             buffer = max(buffer, 4 * product.split * columns * plan.rows)
     has_registers = weights <= _weight_registers(loop) and passing <= 64
-    has_threads = plan.rows * plan.blocks[0][1] <= (_MAX_UNITS if plan.warps == 8 else _MAX_UNITS // 8) // (
-        1 + 3 * loop.has_sums
-    )
+    each = plan.rows * plan.blocks[0][1] // threads
+    has_threads = each <= (_MAX_EACH if plan.warps == 8 and not loop.has_sums else _MAX_EACH // 4)
     return has_registers and has_threads and kept + max(buffer, 32 * KB) + 2 * KB <= device.shared_bytes
 
 

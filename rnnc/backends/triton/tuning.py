@@ -9,7 +9,7 @@ from rnnc.backends.triton.emit import Kernel
 from rnnc.errors import FileError
 from rnnc.passes.plan import Device
 
-CANDIDATES = 8
+CANDIDATES = 12
 
 
 def _path(default: Kernel, batch: int, device: Device) -> Path:
