@@ -89,7 +89,8 @@ def fit(jobs: list[Job], lengths: tuple[int, int]) -> None:
         (layout,), (cell, batch) = runner.kernel.layouts, job.layer
         if not runner.kernel.is_gluon:
             continue
-        short, long = microseconds([graphed(runner.loop(steps)) for steps in lengths], DEVICE, 0.005)
+        calls = [runner.loop(steps) for steps in lengths]  # a graph does not keep its inputs alive
+        short, long = microseconds([graphed(call) for call in calls], DEVICE, 0.005)
         measured, step = (long - short) / (lengths[1] - lengths[0]), (layout.loop, layout.plan, layout.arithmetic.bytes)
         waves, counts = ceil_div(layout.plan.row_tiles(batch), layout.plan.resident(processors)), work(*step)
         equations.append([waves * counts.get(name, 0) / measured for name in MICROSECONDS])
