@@ -61,6 +61,16 @@ def test_a_refused_cooperative_launch_runs_step_by_step(triton_backend, tight_de
     assert attempts == 2 * [True, *[False] * 9]  # forward and backward: 3 steps of 2 exchanges
 
 
+def test_a_kernel_that_triton_fails_to_compile_is_left_to_pytorch(triton_backend, tight_device, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("PassManager::run failed")
+
+    monkeypatch.setattr("rnnc.backends.triton.run._Planned._compile", fail)
+    with pytest.warns(UserWarning, match="failed to compile"):
+        explanation = assert_matches_float64(triton_backend.compile("input 3 bidirectional { gru(9) }"), 2, 3, 1e-5)
+    assert "PyTorch ops, because Triton" in explanation
+
+
 def test_too_little_shared_memory_leads_to_another_plan(triton_backend, tight_device, monkeypatch):
     from rnnc.backends.triton import run
 

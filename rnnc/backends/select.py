@@ -1,13 +1,12 @@
 """Which backend runs a call, and why."""
 
-import warnings
 from functools import cache
 from importlib.util import find_spec
 
 import torch
 
 from rnnc.backends.runner import Runner
-from rnnc.backends.torch.run import TorchRunner
+from rnnc.backends.torch.run import TorchRunner, warn_of_fallback
 from rnnc.errors import BackendError, suggest
 from rnnc.passes.launch import Launch
 from rnnc.passes.plan import Arithmetic
@@ -83,11 +82,6 @@ def choose(requested: str, device: torch.device, dtype: torch.dtype) -> tuple[st
     return "torch", obstacle
 
 
-@cache
-def _warn_once(message: str) -> None:
-    warnings.warn(message, stacklevel=1)
-
-
 class Runners:
     """The runners of one launch, each built when a call first needs it."""
 
@@ -123,5 +117,5 @@ class Runners:
                 return runner, f"{backend}, because {reason}"
         except Unplannable as error:
             reason = str(error)
-            _warn_once(f"rnnc runs a layer on the slower PyTorch backend, because {reason}")
+            warn_of_fallback(reason)
         return TorchRunner(self.launch, device.type == "cuda" and arithmetic.ieee), f"torch, because {reason}"

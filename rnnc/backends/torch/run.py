@@ -1,6 +1,7 @@
 """Running generated PyTorch code."""
 
 import threading
+import warnings
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 
@@ -53,6 +54,11 @@ class TorchRunner(HostRunner):
 
     def describe(self, like: Tensor) -> list[str]:
         return ["a Python loop of PyTorch ops, with the input products hoisted"]
+
+
+@cache
+def warn_of_fallback(reason: str) -> None:
+    warnings.warn(f"rnnc runs a layer on the slower PyTorch backend, because {reason}", stacklevel=1)
 
 
 @cache

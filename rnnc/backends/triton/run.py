@@ -13,8 +13,8 @@ from torch import Tensor
 
 from rnnc.backends.runner import Packed
 from rnnc.backends.source import load
-from rnnc.backends.torch.emit import SUPPORT
-from rnnc.backends.torch.run import HostRunner
+from rnnc.backends.torch.emit import SUPPORT, loops_source
+from rnnc.backends.torch.run import HostRunner, warn_of_fallback
 from rnnc.backends.triton import tf32
 from rnnc.backends.triton.cache import checked_cache, ensure_writable
 from rnnc.backends.triton.emit import Choice, Kernel, kernel_for
@@ -128,7 +128,7 @@ class TritonRunner(HostRunner):
         is_cuda = device.type == "cuda"
         is_tf32 = is_cuda and arithmetic.dtype == "float32" and not arithmetic.ieee
         super().__init__(launch, self._loops, is_cuda and arithmetic.ieee, tf32.__name__ if is_tf32 else SUPPORT)
-        self._launch, self._arithmetic = launch, arithmetic
+        self._launch, self._arithmetic, self._refusal = launch, arithmetic, ""
         target = describe_device(device)
         if rank is None:
             rank = tuned_rank(
@@ -141,6 +141,8 @@ class TritonRunner(HostRunner):
         return self._planned.kernel
 
     def describe(self, like: Tensor) -> list[str]:
+        if self._refusal:
+            return [f"a Python loop of PyTorch ops, because {self._refusal}"]
         planned = self._planned
         lines = planned.kernel.describe(planned.batch, planned.device)
         if planned.choice.gluon and not planned.kernel.is_gluon:
@@ -165,6 +167,11 @@ class TritonRunner(HostRunner):
                 self._launch, planned.batch, smaller, self._arithmetic, Choice(planned.choice.gluon)
             )
         except RuntimeError as error:
+            if "PassManager" in str(error):  # Triton 3.6 and 3.7 fail on a few cells with many small products
+                self._refusal = f"Triton {triton.__version__} failed to compile its kernel"
+                warn_of_fallback(self._refusal)
+                planned.loops = load(loops_source(self._launch))["loops"]
+                return planned.loops(like, packed, *inputs)
             if not ("cooperative" in str(error) or "cluster" in str(error)) or not planned.persistent:
                 raise
             # The GPU is shared, and offers fewer processors than it has.
