@@ -171,10 +171,12 @@ class TritonRunner(HostRunner):
                 self._refusal = f"Triton {triton.__version__} failed to compile its kernel"
                 warn_of_fallback(self._refusal)
                 planned.loops = load(loops_source(self._launch))["loops"]
-                return planned.loops(like, packed, *inputs)
-            if not ("cooperative" in str(error) or "cluster" in str(error)) or not planned.persistent:
+            elif planned.persistent and ("cooperative" in str(error) or "cluster" in str(error)):
+                # The GPU is shared, and offers fewer processors than it has.
+                may_wait = planned.kernel.peers > 0
+                self._planned = _Planned(
+                    self._launch, planned.batch, planned.device, self._arithmetic, Choice(), may_wait
+                )
+            else:
                 raise
-            # The GPU is shared, and offers fewer processors than it has.
-            may_wait = planned.kernel.peers > 0
-            self._planned = _Planned(self._launch, planned.batch, planned.device, self._arithmetic, Choice(), may_wait)
         return self._loops(like, packed, *inputs)
