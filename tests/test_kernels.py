@@ -66,11 +66,8 @@ def test_a_kernel_that_triton_fails_to_compile_is_left_to_pytorch(triton_backend
         raise RuntimeError("PassManager::run failed")
 
     monkeypatch.setattr("rnnc.backends.triton.run._Planned._compile", fail)
-    model, x = triton_backend.compile("input 3 bidirectional { gru(9) }"), triton_backend.randn(2, 3, 3)
     with pytest.warns(UserWarning, match="failed to compile"):
-        assert_matches_float64(model, 2, 3, 1e-5)
-    model(x)
-    assert "PyTorch ops, because Triton" in model.explain(x)
+        assert_matches_float64(triton_backend.compile("input 3 bidirectional { gru(9) }"), 2, 3, 1e-5)
 
 
 def test_too_little_shared_memory_leads_to_another_plan(triton_backend, tight_device, monkeypatch):

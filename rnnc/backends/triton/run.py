@@ -128,7 +128,7 @@ class TritonRunner(HostRunner):
         is_cuda = device.type == "cuda"
         is_tf32 = is_cuda and arithmetic.dtype == "float32" and not arithmetic.ieee
         super().__init__(launch, self._loops, is_cuda and arithmetic.ieee, tf32.__name__ if is_tf32 else SUPPORT)
-        self._launch, self._arithmetic, self._refusal = launch, arithmetic, ""
+        self._launch, self._arithmetic = launch, arithmetic
         target = describe_device(device)
         if rank is None:
             rank = tuned_rank(
@@ -141,8 +141,6 @@ class TritonRunner(HostRunner):
         return self._planned.kernel
 
     def describe(self, like: Tensor) -> list[str]:
-        if self._refusal:
-            return [f"a Python loop of PyTorch ops, because {self._refusal}"]
         planned = self._planned
         lines = planned.kernel.describe(planned.batch, planned.device)
         if planned.choice.gluon and not planned.kernel.is_gluon:
@@ -168,8 +166,7 @@ class TritonRunner(HostRunner):
             )
         except RuntimeError as error:
             if "PassManager" in str(error):  # Triton 3.6 and 3.7 fail on a few cells with many small products
-                self._refusal = f"Triton {triton.__version__} failed to compile its kernel"
-                warn_of_fallback(self._refusal)
+                warn_of_fallback(f"Triton {triton.__version__} failed to compile its kernel")
                 planned.loops = load(loops_source(self._launch))["loops"]
             elif planned.persistent and ("cooperative" in str(error) or "cluster" in str(error)):
                 # The GPU is shared, and offers fewer processors than it has.
