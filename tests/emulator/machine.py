@@ -9,7 +9,7 @@ import torch
 from emulator.instructions import LANES, TYPES, execute
 
 _rng = random.Random(0)
-_WHOLE_WARP = ("bar", "shfl", "mma", "wgmma", "ldmatrix", "stmatrix")
+_WHOLE_WARP = ("bar", "shfl", "vote", "mma", "wgmma", "ldmatrix", "stmatrix")
 
 
 def run_grid(kernel, programs, arguments):
