@@ -127,7 +127,7 @@ def _ld(warp, options, targets, address):
     targets, dtype = targets if isinstance(targets, list) else [targets], TYPES[options[-1]]
     if "param" in options:
         return warp.set(targets[0], warp.get([*warp.grid.words, 0, 0][int(address[0].split("_")[-1])], options[-1]))
-    if "relaxed" in options or "acquire" in options:
+    if ("relaxed" in options or "acquire" in options) and warp.signals_seen is None:  # the first load of a try counts
         warp.signals_seen = warp.grid.signals
     memory, places = warp.locate(_space(options), address, dtype.itemsize * len(targets))
     values = np.zeros((32, len(targets)), dtype)

@@ -106,6 +106,7 @@ class Warp:
                 if operands and self.signals_seen is not None and _only_polls(code[operands[0] : position]):
                     while self.signals_seen == self.grid.signals:
                         yield
+                    self.signals_seen = None
             elif name == "barrier":
                 cluster = self.program.cluster
                 cluster.arrivals += "arrive" in options
