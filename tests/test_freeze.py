@@ -86,3 +86,16 @@ def test_the_short_cut_still_explains_bad_arguments():
     ]:
         with pytest.raises(rnnc.Error):
             model.step(*arguments)
+
+
+@pytest.mark.gpu
+def test_the_short_cut_follows_the_batch_the_weights_and_their_dtype(triton_backend):
+    model = triton_backend.compile("input 3  gru(4, reset_after = true) basic_lstm(2)")
+    for batch, dtype, tolerance in [(2, torch.float32, 1e-5), (5, torch.float32, 1e-5), (5, torch.float16, 3e-3)]:
+        for weight in model.to(dtype).parameters():
+            weight.data.mul_(-1.1)
+        x, exact = triton_backend.randn(batch, 3, 3).to(dtype), exact_copy(model)
+        with torch.no_grad():
+            (y, state), (exact_y, exact_state) = model(x), exact(to_exact(x))
+            got = y, model.step(x[:, 0].clone(), state)
+            assert_near(got, (exact_y, exact.step(to_exact(x[:, 0]), exact_state)), tolerance)
