@@ -1,4 +1,4 @@
-"""Frozen models, and the short cut that plain inference takes on the CPU."""
+"""Frozen models, and the short cut that plain inference takes."""
 
 import copy
 import pickle
