@@ -1,4 +1,4 @@
-"""What a step costs where weights stay in registers. docs/kernels.md says how the constants were fitted."""
+"""What a step costs where weights stay in registers. docs/kernels.md says where the constants come from."""
 
 import math
 from collections import defaultdict

@@ -1,6 +1,6 @@
 """Plan loops whose weights stay in registers, and whose programs poll on the data instead of meeting at a counter.
 
-docs/kernels.md describes the forms, and has the timings behind the constants.
+docs/kernels.md describes the forms.
 """
 
 import math

@@ -69,11 +69,8 @@ def host_source(launch: Launch, products: str) -> str:
         made = [node for node in fixed if node.args and node in used]
         writer.pin(made)
         if statements := list(writer.statements(walk(made))):
-            function, weights = (
-                names.fresh("from_weights"),
-                ", ".join(["like", *(writer[n] for n in walk(made) if n.op == "weight")]),
-            )
-            cut = tuple_of(writer[node] for node in made)
+            function, cut = names.fresh("from_weights"), tuple_of(writer[node] for node in made)
+            weights = ", ".join(["like", *(writer[node] for node in walk(made) if node.op == "weight")])
             functions.append([f"def {function}({weights}):", *indent([*statements, f"return {cut}"])])
             before.append(f"{cut} = kept(packed, ({function}, like.dtype), {function}, {weights})")
         before += writer.statements(program.before)

@@ -39,10 +39,8 @@ class GluonEmitter(LoopEmitter):
         plan, product, block = self.plan, self.layout.products[node], node.attrs[0]
         width, depth, (down, across) = node.type.width, node.args[0].type.width, self.layout.strides(node)
         owner, matters = f"part // {product.group}" if product.group > 1 else "part", depth
-        hop, units = (
-            plan.owned(width) * product.group * across,
-            f"{width} - {owner} * {plan.block(width) * product.group}",
-        )
+        hop = plan.owned(width) * product.group * across
+        units = f"{width} - {owner} * {plan.block(width) * product.group}"
         if plan.by_heads:
             hop, units, matters = hop + plan.owned(depth) * down, str(plan.owned(width)), plan.owned(depth)
         corner = f"{self.packed[node]} + {block.row * down + block.column * across} + {owner} * {hop}"
