@@ -73,10 +73,6 @@ class Writer:
         self._text[node] = self.names.fresh(hint or node.name), _ATOM
         return self[node]
 
-    def pin(self, nodes: Iterable[Node]) -> None:
-        """These get variables, as roots do."""
-        self._uses.update(2 * list(nodes))
-
     def quote(self, span: Span | None) -> list[str]:
         """A comment with the line of the spec, unless the last one already said it."""
         if span is None or span == self._quoted:

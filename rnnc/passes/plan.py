@@ -89,13 +89,16 @@ class LoopPlan:
     """Whether products with weights in registers use wgmma, for 8 rows and more."""
     slots: int = 0
     """The steps that a ring has room for, where parts poll."""
-    lookahead: int = 0
-    """How many steps ahead sequences are fetched into L2."""
 
     @property
     def peers(self) -> int:
         """The size of the cluster, or 0."""
         return self.parts * self.cluster
+
+    @property
+    def each(self) -> int:
+        """How many values of the widest gate a thread has."""
+        return max(1, self.rows * self.blocks[0][1] // (32 * self.warps))
 
     def resident(self, processors: int) -> int:
         """How many tiles of rows run at once. A cluster has to fit one group of processors, and the groups differ."""

@@ -34,10 +34,9 @@ def polled_bytes(plan: LoopPlan, product: ProductPlan, size: int) -> int:
 
 def work(loop: GateLoop, plan: LoopPlan, size: int) -> dict[str, float]:
     """How much a step has of each thing that takes time."""
-    each = max(1, plan.rows * plan.blocks[0][1] // (32 * plan.warps))
     counts: dict[str, float] = defaultdict(float)
     counts["cluster exchange" if plan.cluster else "global exchange"] = plan.exchanges
-    counts["unit in a thread"] = each
+    counts["unit in a thread"] = plan.each
     for node, product in zip(loop.products, plan.products, strict=True):
         columns = product.group * plan.columns(node)
         weights = columns * sum(product.held) * size
@@ -46,7 +45,7 @@ def work(loop: GateLoop, plan: LoopPlan, size: int) -> dict[str, float]:
         if plan.cluster:
             counts["KB received"] += plan.rows * product.depth * size
             words = plan.rows * len(node.args) * product.pitch * size // 4
-            counts["store to a peer"] += max(len(node.args), words // (32 * plan.warps * max(1, each * size // 4)))
+            counts["store to a peer"] += max(len(node.args), words // (32 * plan.warps * max(1, plan.each * size // 4)))
             counts["KB through shared memory"] += polled_bytes(plan, product, size)
         elif plan.exchanges:
             counts["KB polled"] += polled_bytes(plan, product, size)
@@ -59,7 +58,7 @@ def work(loop: GateLoop, plan: LoopPlan, size: int) -> dict[str, float]:
             counts["KB traded"] += (product.group > 1) * 4 * plan.rows * columns
         else:
             counts["KB of weights"] += weights
-            read = 32 * plan.warps * each * product.gates
+            read = 32 * plan.warps * plan.each * product.gates
             counts["KB through shared memory"] += 4 * product.split * (plan.rows * columns + read)
     return {name: count / KB if name.startswith("KB") else count for name, count in counts.items()}
 

@@ -27,7 +27,6 @@ _POLL_BYTES = 32 * KB
 _RING_BYTES = 8 * KB * KB
 """All rings in global memory together, so that they stay in L2."""
 _CLUSTER_SLOTS = 4
-_LOOKAHEAD = 4
 _SEARCH = [*((place, 1) for place in range(8)), *combinations((0, 1), (0, 2))]
 
 
@@ -156,14 +155,12 @@ def _fits(loop: GateLoop, plan: LoopPlan, device: Device, size: int) -> bool:
             kept += plan.cluster * _CLUSTER_SLOTS * plan.rows * (product.depth * size + 128)
             buffer = max(buffer, 4 * product.split * columns * plan.rows)
     has_registers = weights <= _weight_registers(loop) and passing <= 64
-    each = plan.rows * plan.blocks[0][1] // threads
-    has_threads = each <= (_MAX_EACH if plan.warps == 8 and not loop.has_sums else _MAX_EACH // 4)
+    has_threads = plan.each <= (_MAX_EACH if plan.warps == 8 and not loop.has_sums else _MAX_EACH // 4)
     return has_registers and has_threads and kept + max(buffer, 32 * KB) + 2 * KB <= device.shared_bytes
 
 
 def _timed(plan: LoopPlan, device: Device, size: int) -> LoopPlan:
     """With its delay and its ring."""
-    plan = replace(plan, lookahead=_LOOKAHEAD)
     if plan.cluster or not plan.exchanges:
         return replace(plan, slots=_CLUSTER_SLOTS * plan.cluster)
     polled = max(polled_bytes(plan, product, size) for product in plan.products)

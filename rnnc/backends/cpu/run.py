@@ -17,7 +17,7 @@ from rnnc.backends.cpu.buffers import empty_strided, fresh, recycled
 from rnnc.backends.cpu.emit import Form, module_text
 from rnnc.backends.cpu.layout import SIZES, Layout
 from rnnc.backends.cpu.machine import Machine, Native, compile_function, has_thread_pool
-from rnnc.backends.runner import Packed
+from rnnc.backends.runner import Packed, kept
 from rnnc.backends.torch.run import HostRunner
 from rnnc.errors import BackendError
 from rnnc.ir.step import Program, is_saved
@@ -93,13 +93,11 @@ class NativeLoop:
         sizes = struct.pack("8q", batch, length, row_stride, start, hop, threads, block, chunk)
         return Schedule(form, threads, self.native(form), sizes)
 
-    def __call__(self, like: Tensor, inputs: Sequence[Any], kept: Packed) -> list[Tensor]:
+    def __call__(self, like: Tensor, inputs: Sequence[Any], frozen: Packed) -> list[Tensor]:
         first, second = like.shape[:2]
         batch, length = (second, first) if self._time_major else (first, second)
         inputs = [None if tensor is None else tensor.contiguous() for tensor in inputs]
-        if kept is not None and self not in kept:
-            kept[self] = self.pack(inputs)
-        packed = None if kept is None else kept[self]
+        packed = None if frozen is None else kept(frozen, self, lambda _: self.pack(inputs), like)
         outputs = [make(first, second, width) for make, width in self._makers]
         outputs += [empty_strided((batch, width), (width, 1), torch.float32) for width in self.state_widths]
         pointers = [0 if tensor is None else tensor.data_ptr() for tensor in (*inputs, *outputs, packed)]

@@ -59,15 +59,14 @@ def host_source(launch: Launch, products: str) -> str:
     names = Names(_RESERVED)
     parameters, before, arguments, returned, after, outputs, functions = ([] for _ in range(7))  # type: ignore[var-annotated]
     for program in launch.programs:
-        loop = program.loop
-        writer = Writer(names, _spelling, [*program.before, *program.after], [*loop.reads, *program.results.values()])
-        parameters += [writer.bind(node) for node in program.inputs.values()]
+        loop, roots = program.loop, [*program.loop.reads, *program.results.values()]
         # Frozen weights are cut and joined only once.
         fixed = [node for node in program.before if not node.type.per_row]
         others = [node for node in (*program.before, *program.after) if node not in fixed]
-        used = {*loop.reads, *program.results.values(), *(arg for node in others for arg in node.args)}
+        used = {*roots, *(arg for node in others for arg in node.args)}
         made = [node for node in fixed if node.args and node in used]
-        writer.pin(made)
+        writer = Writer(names, _spelling, [*program.before, *program.after], [*roots, *made])
+        parameters += [writer.bind(node) for node in program.inputs.values()]
         if statements := list(writer.statements(walk(made))):
             function, cut = names.fresh("from_weights"), tuple_of(writer[node] for node in made)
             weights = ", ".join(["like", *(writer[node] for node in walk(made) if node.op == "weight")])

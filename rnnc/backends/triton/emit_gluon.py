@@ -7,6 +7,9 @@ from rnnc.backends.triton.emit_loop import LoopEmitter
 from rnnc.ir.graph import Node
 from rnnc.passes.plan import power_of_two
 
+_LOOKAHEAD = 4
+"""How many steps ahead sequences are fetched into L2."""
+
 
 class GluonEmitter(LoopEmitter):
     decorator = "gluon.jit"
@@ -79,11 +82,9 @@ class GluonEmitter(LoopEmitter):
 
     def _prefetch(self) -> Iterator[str]:
         yield from super()._prefetch()
-        if not self.plan.lookahead:
-            return
         for node in self.ahead:
-            address = self._read_address(node, f"(at + {self.plan.lookahead} * hop)")
-            yield f"prefetch({address}, {self._mask(node)} & (step + {self.plan.lookahead} < last))"
+            address = self._read_address(node, f"(at + {_LOOKAHEAD} * hop)")
+            yield f"prefetch({address}, {self._mask(node)} & (step + {_LOOKAHEAD} < last))"
 
     def _shared_rows(self, node: Node, lanes: str = "lane") -> str:
         region = self.layout.regions[node]
@@ -121,7 +122,7 @@ class GluonEmitter(LoopEmitter):
             region = self.layout.regions[node]
             sizes = f"{len(node.args) * product.pitch}, {plan.rows}, {region.depth}, DELAY={plan.delay}"
         if plan.wide:
-            shares = f"region(ring, slot + {self.layout.shares.get(node, 0)}, tl.float32)"
+            shares = f"region(ring, slot + {self.layout.shares[node]}, tl.float32)"
             held, count = self.held[node], product.polled
             rounds = tuple_of(f"({tuple_of(held[n : n + count])})" for n in range(0, len(held), count))
             sizes += f", LAST={product.depth - sum(product.held)}"
