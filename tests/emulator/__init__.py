@@ -1,7 +1,9 @@
-"""A pretended GPU, which runs the PTX that Triton compiles. It says nothing about speed or about memory ordering.
+"""A pretended GPU, which runs the PTX that Triton compiles. It says nothing about speed.
 
 Unlike Triton's interpreter it takes Gluon, inline assembly and 16-bit products, runs warps and programs in a random
-order, and refuses any access that is misaligned or outside its tensor. `RNNC_EMULATE=cuda:90 pytest -m gpu` uses it.
+order, and refuses any access that is misaligned or outside its tensor. Of memory ordering it knows three
+things: a ring's wipe lands only at the next fence (in shared memory: barrier), wgmma needs a proxy fence after a store,
+and it reads until it is waited for. `RNNC_EMULATE=cuda:90 pytest -m gpu` uses it.
 """
 
 from functools import cache

@@ -139,8 +139,21 @@ def _ld(warp, options, targets, address):
 def _st(warp, options, address, sources):
     values = np.stack([warp.get(s, options[-1]) for s in (sources if isinstance(sources, list) else [sources])], 1)
     memory, places = warp.locate(_space(options), address, values[0].nbytes)
-    memory[places] = values[warp.active].view("u1")
+    stored, space = values[warp.active].view("u1"), _space(options)
+    if "relaxed" in options and (stored == 255).all():  # a wipe is the store that does harm by being late
+        warp.wipes[space].append((memory, places))
+        return
+    memory[places] = stored
     warp.grid.signals += "relaxed" in options or "release" in options
+    if space == "shared":
+        warp.program.unfenced[places] = warp.number + 1
+
+
+def _fence(warp, options):
+    if "proxy" in options:
+        warp.program.unfenced[warp.program.unfenced == warp.number + 1] = 0
+    else:
+        warp.finish_wipes("global")
 
 
 def _atom(warp, options, target, address, value):
@@ -186,6 +199,7 @@ def _ldmatrix(warp, options, targets, address):
 def _stmatrix(warp, options, address, sources):
     memory, places = warp.locate("shared", address, 16, 8 * len(sources) > LANES)
     memory[places] = _transposed(options, np.stack([warp.get(s, "b32") for s in sources])).view("u1").reshape(-1, 16)
+    warp.program.unfenced[places] = warp.number + 1
 
 
 def _fragments(warp, registers, type):
@@ -221,7 +235,10 @@ def _described(warp, descriptor, lines, type, transposed):
         at = start + line * size // width * leading + line * size % width + k % 8 * width + k // 8 * stride
     else:
         at = start + line // 8 * stride + line % 8 * width + k * size % width + k * size // width * leading
-    return _widened(warp.program.shared.view(TYPES[type])[(at ^ (at >> 7 & width // 16 - 1) << 4) // size], type)
+    at = at ^ (at >> 7 & width // 16 - 1) << 4
+    assert not warp.program.unfenced[at].any(), "wgmma reads a store that no proxy fence has followed"
+    warp.reading.append((at, warp.program.shared[at]))
+    return _widened(warp.program.shared.view(TYPES[type])[at // size], type)
 
 
 def _wgmma(warp, options, *operands):
@@ -232,6 +249,9 @@ def _wgmma(warp, options, *operands):
         left = _left(warp, a, type) if isinstance(a, list) else _described(warp, a, rows, type, flip_a)
         product = left @ _described(warp, b, np.arange(2 * len(targets)), type, flip_b).T
         _add_product(warp, targets, product, targets if warp.get(adds, "pred")[0] else [0] * len(targets))
+    elif options[0] == "wait_group":
+        assert all((warp.program.shared[at] == read).all() for at, read in warp.reading), "a store overtook wgmma"
+        warp.reading.clear()
 
 
 def _trap(*_):
@@ -248,10 +268,10 @@ _SEMANTICS = {
     **{function.__name__[1:]: function for function in (_cvt, _mov, _bfe, _prmt, _setp, _selp, _trap, _mapa, _vote)},
     **{
         function.__name__[1:]: function
-        for function in (_ld, _st, _atom, _cp, _shfl, _ldmatrix, _stmatrix, _mma, _wgmma)
+        for function in (_ld, _st, _fence, _atom, _cp, _shfl, _ldmatrix, _stmatrix, _mma, _wgmma)
     },
     **dict.fromkeys(["mul", "mad"], _multiply),
-    **dict.fromkeys(["fence", "bar", "prefetch"], lambda *_: None),
+    **dict.fromkeys(["bar", "prefetch"], lambda *_: None),
     "cvta": _pointwise(np.copy),
     "fma": _pointwise(lambda a, b, c: (a.astype("f8") * b + c).astype("f4")),
     "div": _pointwise(_divide),

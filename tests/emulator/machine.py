@@ -24,6 +24,7 @@ def run_grid(kernel, programs, arguments):
             cluster = SimpleNamespace(shared=np.full(size, 254, np.uint8), arrivals=0)
         shared = cluster.shared[number % kernel.peers]
         program = SimpleNamespace(number=number, shared=shared, cluster=cluster, warps=kernel.num_warps, arrivals=0)
+        program.unfenced = np.zeros(kernel.shared, np.uint8)  # for each byte, the warp that has yet to fence it, from 1
         running.append([Warp(grid, program, n).run(kernel.code()) for n in range(kernel.num_warps)])
     with np.errstate(all="ignore"):
         while running:
@@ -52,6 +53,12 @@ class Warp:
         special |= {"%dynamic_smem_size": len(program.shared)}
         self.registers = {name: np.full(32, value, np.uint32) for name, value in special.items()}
         self.active, self.is_whole, self.signals_seen = LANES >= 0, True, None
+        self.wipes, self.reading = {"shared": [], "global": []}, []
+
+    def finish_wipes(self, space):
+        for memory, places in self.wipes[space]:
+            memory[places] = 255
+        self.wipes[space].clear()
 
     def get(self, operand, type):
         dtype = TYPES[type]
@@ -87,7 +94,7 @@ class Warp:
         raise AssertionError(f"an access outside {space} memory")
 
     def run(self, code):
-        """Gives way at a barrier, and after a failed poll until another warp signals.
+        """Gives way at a barrier, while wgmma runs, and after a failed poll until another warp signals.
 
         Of lanes that have parted, those furthest behind go first.
         """
@@ -108,18 +115,22 @@ class Warp:
                         yield
                     self.signals_seen = None
             elif name == "barrier":
+                self.finish_wipes("shared")
                 cluster = self.program.cluster
                 cluster.arrivals += "arrive" in options
                 while "wait" in options and cluster.arrivals < len(cluster.shared) * self.program.warps:
                     yield
             elif name == "bar" and "warp" not in options:
                 assert self.is_whole
+                self.finish_wipes("shared")
                 program = self.program
                 goal = (program.arrivals // program.warps + 1) * program.warps
                 program.arrivals += 1
                 while program.arrivals < goal:
                     yield
             else:
+                if name == "wgmma" and "wait_group" in options:
+                    yield
                 execute(self, name, options, operands)
             for target, mask in following:
                 paths[target] = paths[target] | mask if target in paths else mask
