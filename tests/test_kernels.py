@@ -62,12 +62,19 @@ def test_a_refused_cooperative_launch_runs_step_by_step(triton_backend, tight_de
 
 
 def test_a_kernel_that_triton_fails_to_compile_is_left_to_pytorch(triton_backend, tight_device, monkeypatch):
-    def fail(*_):
+    tries = []
+
+    def fail(planned, _):
+        tries.append(planned.kernel.name)
         raise RuntimeError("PassManager::run failed")
 
     monkeypatch.setattr("rnnc.backends.triton.run._Planned._compile", fail)
+    monkeypatch.setattr("rnnc.backends.triton.run._failed", set())
+    model = triton_backend.compile("input 3 bidirectional { gru(9) }")
     with pytest.warns(UserWarning, match="failed to compile"):
-        assert_matches_float64(triton_backend.compile("input 3 bidirectional { gru(9) }"), 2, 3, 1e-5)
+        for batch in (2, 1):
+            assert assert_matches_float64(model, batch, 3, 1e-5).count("failed to compile") == 2
+    assert tries == ["gru_forward", "gru_backward"]
 
 
 def test_too_little_shared_memory_leads_to_another_plan(triton_backend, tight_device, monkeypatch):

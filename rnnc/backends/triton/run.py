@@ -25,6 +25,9 @@ from rnnc.passes.plan import KB, Arithmetic, Device, round_up
 
 INTERPRETER = Device("Triton's interpreter", 90, 8, 227 * KB)
 """Few processors, because it runs the programs one after another."""
+_FAILURE = f"Triton {triton.__version__} failed to compile its kernel"
+_failed: set[str] = set()
+"""The sources of such kernels. Each batch size is planned anew, and should not wait for the same failure."""
 
 
 def interpreted() -> bool:
@@ -60,6 +63,8 @@ class _Planned:
             self.tiles,
             self.tiles if kernel.is_gluon else all_tiles,
         )
+        if kernel.source in _failed:
+            self.loops = load(loops_source(launch))["loops"]
         self._compiled: dict[int, Callable[..., None]] = {}
 
     def _run_whole(self, *arguments: Any) -> None:
@@ -142,6 +147,8 @@ class TritonRunner(HostRunner):
 
     def describe(self, like: Tensor) -> list[str]:
         planned = self._planned
+        if planned.kernel.source in _failed:
+            return [f"a Python loop of PyTorch ops, since {_FAILURE}"]
         lines = planned.kernel.describe(planned.batch, planned.device)
         if planned.choice.gluon and not planned.kernel.is_gluon:
             lines.append("in plain Triton: Gluon takes 16-bit or TF32 products whose weights fit on the chip")
@@ -166,8 +173,9 @@ class TritonRunner(HostRunner):
             )
         except RuntimeError as error:
             if "PassManager" in str(error):  # Triton 3.6 and 3.7 fail on a few cells with many small products
-                warn_of_fallback(f"Triton {triton.__version__} failed to compile its kernel")
-                planned.loops = load(loops_source(self._launch))["loops"]
+                warn_of_fallback(_FAILURE)
+                _failed.add(planned.kernel.source)
+                self._planned = _Planned(self._launch, planned.batch, planned.device, self._arithmetic, planned.choice)
             elif planned.persistent and ("cooperative" in str(error) or "cluster" in str(error)):
                 # The GPU is shared, and offers fewer processors than it has.
                 may_wait = planned.kernel.peers > 0
