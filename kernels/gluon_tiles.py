@@ -8,10 +8,10 @@ from triton.experimental.gluon import language as gl
 
 
 @gluon.constexpr_function
-def cell_layout(rows: int, units: int, warps: int, run: int) -> Any:
-    """Rows and units spread over the threads, with at least `run` neighbouring units in each."""
+def cell_layout(rows: int, units: int, warps: int, run: int, least: int) -> Any:
+    """Rows and units spread over the threads: at least `run` neighbouring units in each, and `least` warps in a row."""
     each = min(units, max(run, min(8, rows * units // (32 * warps))))
-    lanes = min(32, units // each)
+    lanes = max(1, min(32, units // each // least))
     across = max(1, min(warps, units // each // lanes))
     return gl.BlockedLayout([1, each], [32 // lanes, lanes], [warps // across, across], [1, 0])
 

@@ -13,10 +13,14 @@ TOLERANCES = {torch.float16: 3e-3, torch.bfloat16: 2e-2, torch.float32: 3e-3}
 FORMS = {
     "alone": lambda plan: plan.parts == 1,
     "heads": lambda plan: plan.by_heads,
-    "cluster": lambda plan: plan.cluster,
-    "global": lambda plan: plan.exchanges and not plan.cluster and not plan.wide,
+    "cluster": lambda plan: plan.cluster and not trades(plan),
+    "global": lambda plan: plan.exchanges and not plan.cluster and not plan.wide and not trades(plan),
+    "cluster shares": lambda plan: plan.cluster and trades(plan) == has_wide_operand(plan),
+    "global shares": lambda plan: (
+        plan.exchanges and not (plan.cluster or plan.wide) and trades(plan) == has_wide_operand(plan)
+    ),
     "wide": lambda plan: plan.wide,
-    "groups": lambda plan: any(product.group > 1 for product in plan.products),
+    "groups": lambda plan: plan.wide and trades(plan),
     "staged": lambda plan: any(product.staged for product in plan.products),
 }
 SMALL = [
@@ -30,6 +34,9 @@ SMALL = [
     ("gru(40)", 2, 9, torch.float16, "global"),  # and so do 9 here
     ("lstm(90, num_proj = 20, use_peepholes = true)", 2, 2, torch.float16, "global"),
     ("layer_norm_lstm(40)", 3, 2, torch.float32, "global"),
+    ("basic_lstm(70)", 2, 7, torch.float32, "cluster shares"),  # 7 steps bring a tag back
+    ("gru(90, reset_after = true)", 3, 3, torch.float16, "cluster shares"),
+    ("basic_lstm(70)", 2, 7, torch.float16, "global shares"),
     ("gru(70, reset_after = true)", 40, 2, torch.bfloat16, "wide"),
     ("basic_lstm(50)", 9, 2, torch.float32, "groups"),
     ("basic_lstm(200)", 3, 2, torch.float16, "staged"),
@@ -38,6 +45,8 @@ LARGE = [
     *((f"basic_lstm({h})", b, 40, torch.float16, "cluster") for b, h in [(64, 256), (20, 300), (200, 512)]),
     *((f"basic_lstm({h})", b, 40, torch.float16, "global") for b, h in [(64, 256), (20, 650), (16, 1024)]),
     *((f"basic_lstm({h})", b, 40, torch.float32, "wide") for b, h in [(100, 300), (20, 650), (3, 1024)]),
+    *((f"basic_lstm({h})", b, 40, torch.float32, "cluster shares") for b, h in [(64, 256), (20, 200)]),
+    *((f"basic_lstm({h})", b, 40, torch.bfloat16, "global shares") for b, h in [(32, 512), (20, 650)]),
     ("basic_lstm(2048)", 40, 9, torch.bfloat16, "groups"),
     ("gru(512, reset_after = true)", 32, 40, torch.float32, "staged"),
     *(("lstm(512, num_proj = 256)", 32, 40, torch.bfloat16, form) for form in ("global", "groups")),
@@ -45,12 +54,21 @@ LARGE = [
 ]
 
 
+def trades(plan):
+    return any(product.group > 1 for product in plan.products)
+
+
+def has_wide_operand(plan):
+    """As in backward, where a product takes all the gates and gives one."""
+    return plan.products[0].gates == 1
+
+
 def only_plans_of(form, monkeypatch):
     """The cheapest plans of a form, and the smallest rings."""
     ranked_plans = plan_registers.ranked_plans
 
     def of_the_form(loops, batch, device, size):
-        if form not in ("alone", "heads", "global") and device.capability != 90:
+        if form not in ("alone", "heads", "global", "global shares") and device.capability != 90:
             pytest.skip("needs Hopper")
         return [next(plans for plans in ranked_plans(loops, batch, device, size) if all(map(FORMS[form], plans)))]
 

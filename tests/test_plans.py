@@ -53,7 +53,8 @@ def test_for_gluon_they_are_among_the_three_cheapest_of_their_form(batch, width)
     layers = kernels(f"basic_lstm({width})", batch, training=True)
     for kernel, measured in zip(layers, MEASURED_BEST_IN_REGISTERS[batch, width], strict=True):
         plans = [plan for (plan,) in ranked_plans([kernel.layouts[0].loop], batch, TARGETS["cuda:90"], 2)]
-        assert measured in [(p.rows, p.block(width), p.warps) for p in plans if not p.cluster and not p.wide][:3]
+        alike = [p for p in plans if not p.cluster and not p.wide and p.products[0].group == 1]
+        assert measured in [(p.rows, p.block(width), p.warps) for p in alike][:3]
 
 
 @pytest.mark.parametrize("gluon", [False, True])

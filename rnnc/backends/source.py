@@ -5,6 +5,7 @@ import linecache
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from copy import copy
 from functools import cache
 from types import ModuleType
 from typing import Any
@@ -72,6 +73,12 @@ class Writer:
         """Give the node a variable, which the caller assigns."""
         self._text[node] = self.names.fresh(hint or node.name), _ATOM
         return self[node]
+
+    def fork(self) -> "Writer":
+        """One that knows the same values so far, and binds others on its own."""
+        other = copy(self)
+        other._text = dict(self._text)
+        return other
 
     def quote(self, span: Span | None) -> list[str]:
         """A comment with the line of the spec, unless the last one already said it."""

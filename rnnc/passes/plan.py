@@ -5,6 +5,10 @@ from dataclasses import dataclass
 from rnnc.ir.graph import Node
 
 KB = 1024
+TAGGED_SLOTS = 3
+"""In a Gluon loop's ring of float32. A part that is two steps on has passed a block barrier since it read a slot."""
+OWN_SLOTS = 2
+"""In the ring that a program keeps to itself, which then needs one block barrier a step."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,10 @@ class ProductPlan:
     """In a wide plan: how many of the held chunks are in shared memory, since the registers are full."""
     polled: int = 0
     """In a wide plan: how many chunks of the operand are waited for at once."""
+    own: bool = False
+    """With weights in registers: whether a program's share of the inner dimension is its own units."""
+    chains: int = 1
+    """How many sums the held chunks are dealt to."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +96,7 @@ class LoopPlan:
     wide: bool = False
     """Whether products with weights in registers use wgmma, for 8 rows and more."""
     slots: int = 0
-    """The steps that a ring has room for, where parts poll."""
+    """The steps that the ring of 16-bit values has room for, where parts poll."""
 
     @property
     def peers(self) -> int:
@@ -114,6 +122,10 @@ class LoopPlan:
     def columns(self, product: Node) -> int:
         """How many of a product's columns a part owns."""
         return power_of_two(product.attrs[0].gates) * self.block(product.type.width)
+
+    def made(self, node: Node, product: ProductPlan) -> int:
+        """How many columns a part makes a share of."""
+        return power_of_two(product.group) * self.columns(node)
 
     def row_tiles(self, batch: int) -> int:
         return ceil_div(batch, self.rows)

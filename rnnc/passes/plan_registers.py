@@ -9,7 +9,18 @@ from dataclasses import replace
 from itertools import product as combinations
 
 from rnnc.ir.graph import Node
-from rnnc.passes.plan import KB, Arithmetic, Device, LoopPlan, ProductPlan, ceil_div, power_of_two, round_up
+from rnnc.passes.plan import (
+    KB,
+    OWN_SLOTS,
+    TAGGED_SLOTS,
+    Arithmetic,
+    Device,
+    LoopPlan,
+    ProductPlan,
+    ceil_div,
+    power_of_two,
+    round_up,
+)
 from rnnc.passes.plan_register_cost import polled_bytes, step_time
 from rnnc.passes.split_gates import GateLoop
 
@@ -26,6 +37,8 @@ _POLL_BYTES = 32 * KB
 """How much of a wide product's operand is polled at once."""
 _RING_BYTES = 8 * KB * KB
 """All rings in global memory together, so that they stay in L2."""
+_BUSY_CHAINS = 4
+"""How many mma a warp needs under way to keep its tensor core busy."""
 _CLUSTER_SLOTS = 4
 _SEARCH = [*((place, 1) for place in range(8)), *combinations((0, 1), (0, 2))]
 
@@ -60,7 +73,7 @@ def _priced(loop: GateLoop, batch: int, device: Device, size: int) -> Iterator[t
     for plan in dict.fromkeys(_candidates(loop, batch, device, size)) if loop.products else ():
         if _fits(loop, plan, device, size):
             waves = ceil_div(plan.row_tiles(batch), plan.resident(device.processors))
-            yield waves * step_time(loop, plan, size), _timed(plan, device, size)
+            yield waves * step_time(loop, plan, size), _timed(loop, plan, device, size)
 
 
 def _candidates(loop: GateLoop, batch: int, device: Device, size: int) -> Iterator[LoopPlan]:
@@ -78,8 +91,11 @@ def _candidates(loop: GateLoop, batch: int, device: Device, size: int) -> Iterat
             blocks[node.type.width] = max(blocks[node.type.width], 16 // power_of_two(node.attrs[0].gates))
         outline = LoopPlan(1, parts, tuple(blocks.items()), warps, exchanges, by_heads=parts > 1 and not exchanges)
         outline = replace(outline, in_registers=True, cluster=cluster, wide=wide)
-        for choice in (1, 2, 4):
-            yield from (_wide if wide else _narrow)(loop, outline, choice, batch, device, size)
+        for boost in (1, 2, 4) if wide else ():
+            yield from _wide(loop, outline, boost, batch, device, size)
+        for copies, trades in () if wide else combinations((1, 2, 4, 8), (False, True)):
+            products = tuple(_narrow(node, loop, outline, min(copies, warps), trades, size) for node in loop.products)
+            yield from _with_rows(replace(outline, products=products), batch, device, 1, _NARROW_ROWS)
 
 
 def _with_rows(plan: LoopPlan, batch: int, device: Device, least: int, most: int) -> Iterator[LoopPlan]:
@@ -97,22 +113,24 @@ def _pitch(node: Node, loop: GateLoop, plan: LoopPlan, size: int) -> int:
     return round_up(width, 16 // size)
 
 
-def _narrow(loop: GateLoop, plan: LoopPlan, copies: int, batch: int, device: Device, size: int) -> Iterator[LoopPlan]:
-    """`copies` warps read each share of an operand, and have different columns."""
-    products = []
-    for node in loop.products:
-        gates = power_of_two(node.attrs[0].gates)
-        if plan.exchanges:
-            pitch, split = _pitch(node, loop, plan, size), plan.warps // min(copies, plan.columns(node) // 16)
-            depth = round_up(len(node.args) * pitch, split * _WARP_BYTES // size)
-        else:
-            pitch, split = plan.block(node.args[0].type.width), power_of_two(len(node.args))
-            depth = split * pitch
-        if not (split > 1 if plan.exchanges else split <= 4):  # adding up shares is the step's block barrier
-            return
-        chunk = depth & -depth
-        products.append(ProductPlan(gates, pitch, depth, (chunk,) * (depth // chunk), 0, True, split))
-    yield from _with_rows(replace(plan, products=tuple(products)), batch, device, 1, _NARROW_ROWS)
+def _narrow(node: Node, loop: GateLoop, plan: LoopPlan, copies: int, trades: bool, size: int) -> ProductPlan:
+    """`copies` warps read each share of the operand, and have different columns.
+
+    With `trades`, each part multiplies its own units and sends out shares of the result, if those are fewer bytes.
+    """
+    columns, pitch, group = plan.columns(node), _pitch(node, loop, plan, size), 1
+    every_column = power_of_two(plan.parts) * columns
+    if plan.exchanges and trades and 16 * plan.warps <= every_column < len(node.args) * pitch * size / 4:
+        columns, copies, group = every_column, plan.warps, plan.parts
+    if own := group > 1 or not plan.exchanges:
+        pitch = plan.block(node.args[0].type.width)
+    copies = min(copies, columns // 16)
+    least = plan.warps // copies * _WARP_BYTES // size
+    depth = round_up(len(node.args) * pitch, least)
+    chains = max(1, min(_BUSY_CHAINS * 16 * copies // columns, depth // least // 2))
+    chunk = min(depth & -depth, max(least, power_of_two(depth // chains + 1) // 2))
+    gates, held = power_of_two(node.attrs[0].gates), (chunk,) * (depth // chunk)
+    return ProductPlan(gates, pitch, depth, held, 0, True, plan.warps // copies, group, own=own, chains=chains)
 
 
 def _wide(loop: GateLoop, plan: LoopPlan, boost: int, batch: int, device: Device, size: int) -> Iterator[LoopPlan]:
@@ -142,7 +160,7 @@ def _weight_registers(loop: GateLoop) -> int:
 def _fits(loop: GateLoop, plan: LoopPlan, device: Device, size: int) -> bool:
     threads, weights, passing, kept, buffer = 32 * plan.warps, 0, 0, 0, 0
     for node, product in zip(loop.products, plan.products, strict=True):
-        columns = product.group * plan.columns(node)
+        columns = plan.made(node, product)
         if plan.wide:
             weights += sum(product.held[product.staged :]) * columns * size // (4 * threads)
             polled = product.polled * product.held[0] * size
@@ -152,18 +170,23 @@ def _fits(loop: GateLoop, plan: LoopPlan, device: Device, size: int) -> bool:
         else:  # warps that find no columns left hold copies, so narrow products count as wider
             weights += max(columns, 16 * plan.warps // product.split) * product.depth * size // (4 * threads)
             passing = max(passing, product.depth * size // (16 * product.split))
-            kept += plan.cluster * _CLUSTER_SLOTS * plan.rows * (product.depth * size + 128)
+            slots = OWN_SLOTS if product.own else plan.cluster * _CLUSTER_SLOTS
+            kept += slots * plan.rows * (product.depth * size + 128)
             buffer = max(buffer, 4 * product.split * columns * plan.rows)
+        if product.group > 1:
+            passing = max(passing, 8 * columns // threads, product.group * product.gates * plan.each)
+            kept += plan.cluster * TAGGED_SLOTS * 4 * plan.rows * columns
     has_registers = weights <= _weight_registers(loop) and passing <= 64
     has_threads = plan.each <= (_MAX_EACH if plan.warps == 8 and not loop.has_sums else _MAX_EACH // 4)
     return has_registers and has_threads and kept + max(buffer, 32 * KB) + 2 * KB <= device.shared_bytes
 
 
-def _timed(plan: LoopPlan, device: Device, size: int) -> LoopPlan:
+def _timed(loop: GateLoop, plan: LoopPlan, device: Device, size: int) -> LoopPlan:
     """With its delay and its ring."""
     if plan.cluster or not plan.exchanges:
         return replace(plan, slots=_CLUSTER_SLOTS * plan.cluster)
-    polled = max(polled_bytes(plan, product, size) for product in plan.products)
+    pairs = zip(loop.products, plan.products, strict=True)
+    polled = max(polled_bytes(node, plan, product, size)[0] for node, product in pairs)
     slot = sum(plan.rows * product.depth * size for product in plan.products) * plan.resident(device.processors)
     between_fences = max(2, min(16, _RING_BYTES // (4 * slot)))
-    return replace(plan, slots=2 * between_fences + 3, delay=round(min(600, 125 * math.sqrt(polled / KB))))
+    return replace(plan, slots=2 * between_fences + 3, delay=round(min(1100, 140 * math.sqrt(polled / KB))))

@@ -51,5 +51,5 @@ def build(kernel: Kernel, device: Device) -> Binary:
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", path], text=True)
     registers, stack = map(int, re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0])
     return Binary(
-        compiled.asm["cubin"], compiled.asm["ptx"], registers, stack, compiled.metadata.shared + kernel.ring_bytes
+        compiled.asm["cubin"], compiled.asm["ptx"], registers, stack, compiled.metadata.shared + kernel.spare_bytes
     )

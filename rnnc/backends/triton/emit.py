@@ -11,6 +11,7 @@ from rnnc.backends.triton.emit_gluon import GluonEmitter
 from rnnc.backends.triton.emit_loop import HELPERS, RESERVED, SCALARS, LoopEmitter
 from rnnc.backends.triton.emit_scan import ScanEmitter
 from rnnc.backends.triton.layout import Layout
+from rnnc.backends.triton.layout_gluon import GluonLayout
 from rnnc.ir.names import Names
 from rnnc.passes.launch import Launch
 from rnnc.passes.plan import Arithmetic, Device, LoopPlan
@@ -46,9 +47,8 @@ class Kernel:
         return self.layouts[0].plan.peers
 
     @property
-    def ring_bytes(self) -> int:
-        """The shared memory that a cluster's exchange takes, beyond what Triton allocates."""
-        return max(layout.tile_bytes for layout in self.layouts) if self.peers else 0
+    def spare_bytes(self) -> int:
+        return max(layout.spare_bytes for layout in self.layouts)
 
     def options(self, together: bool) -> dict[str, int]:
         is_cooperative = together and self.exchanges > 0 and not self.peers
@@ -91,7 +91,8 @@ def kernel_for(
 
 @lru_cache(maxsize=1024)
 def _emit(launch: Launch, plans: tuple[LoopPlan, ...], arithmetic: Arithmetic, interpreted: bool) -> Kernel:
-    layouts = tuple(Layout(loop, plan, arithmetic) for loop, plan in zip(launch.gate_loops, plans, strict=True))
+    layout_of = GluonLayout if plans[0].in_registers else Layout
+    layouts = tuple(layout_of(loop, plan, arithmetic) for loop, plan in zip(launch.gate_loops, plans, strict=True))
     names = Names(RESERVED)
     kernel_name = names.fresh(launch.names[0])
     defined: dict[tuple[str, ...], str] = {}

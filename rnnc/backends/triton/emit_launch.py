@@ -6,6 +6,7 @@ from itertools import count
 from rnnc.backends.source import indent, tuple_of
 from rnnc.backends.triton.emit import Kernel
 from rnnc.backends.triton.layout import Layout
+from rnnc.backends.triton.layout_gluon import GluonLayout
 
 _HEADER = """\
 from torch import float32, uint8
@@ -60,7 +61,7 @@ def launch_source(kernel: Kernel, time_axis: int) -> str:
 def _matrices(layout: Layout, index: int, reads: Sequence[str]) -> Iterator[str]:
     for number, node in enumerate(layout.products):
         matrix, key = reads[node.attrs[0].read], f"layouts[{index}], {number}"
-        if layout.plan.in_registers:
+        if isinstance(layout, GluonLayout):
             yield f"in_place({matrix}, {layout.strides(node)})"
         else:
             yield f"kept(packed, ({key}), pack, {matrix}, {key})"

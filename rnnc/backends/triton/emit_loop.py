@@ -1,10 +1,11 @@
 """One planned loop as a Triton function. Imports no Triton."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate, chain
+from typing import Any
 
 from rnnc.backends.source import Writer, indent, tuple_of
-from rnnc.backends.triton.layout import Layout
+from rnnc.backends.triton.layout import Layout, Region
 from rnnc.ir.graph import Node, walk
 from rnnc.ir.names import Names
 from rnnc.ir.ops import OPS
@@ -14,10 +15,14 @@ from rnnc.passes.split_gates import COLLECTIVES, Port
 HELPERS = {
     "activations": ("expm1", "maximum", "minimum", "relu", "sigmoid", "softplus", "tanh"),
     "exchange": ("arrive", "load_parts", "region", "variance_of_parts", "wait"),
-    "gluon_exchange": ("await_cluster", "cluster_ring", "collect_parts", "publish", "recycle", "route"),
-    "gluon_product": ("collect", "from_registers", "hold", "narrow_product", "read_weights"),
+    "gluon_exchange": (
+        *("await_cluster", "collect_parts", "join_cluster", "meet", "publish", "recycle", "route", "spare_memory"),
+    ),
+    "gluon_memory": ("keep",),
+    "gluon_product": ("collect", "hold", "narrow_product", "own_gates", "read_weights"),
+    "gluon_shares": ("collect_shares", "send_shares"),
     "gluon_tiles": ("along", "as_words", "cell_layout", "from_words", "opaque", "prefetch"),
-    "gluon_wide": ("hold_wide", "stage", "wide_gates", "wide_product"),
+    "gluon_wide": ("hold_wide", "stage", "wide_product"),
     "scan": ("scan_states",),
     "product": ("gates", "load_operand", "load_weights", "multiply", "stream", "weight_columns"),
 }
@@ -27,6 +32,7 @@ RESERVED = (
     *(name for names in HELPERS.values() for name in names),
     *SCALARS,
     *("triton", "tl", "gluon", "gl", "CELL", "program", "tiles", "scratch", "REVERSE", "TOGETHER", "ring", "turn"),
+    *("spare", "tag"),
     *("part", "tile", "lane", "rows", "real", "origin", "at", "hop", "step", "more", "slot", "counter", "arrivals"),
 )
 TRITON_TYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
@@ -56,7 +62,7 @@ class LoopEmitter:
         self._declare_parameters()
         self.columns: dict[Node, str] = {}
         self.held: dict[Node, list[str]] = {}
-        self.shared: dict[int, str] = {}
+        self.shared: dict[Region, str] = {}
         self.ahead: dict[Node, str] = {}
         self.unstored = list(self.loop.stores)
         row_tiles = f"for tile in range(program // {self.plan.parts}, tl.cdiv(batch, {self.plan.rows}), tiles):"
@@ -165,13 +171,16 @@ class LoopEmitter:
         yield "# A row's place in a sequence is `origin` plus `at`, which moves by `hop` at each step."
         yield self._position("first")
         yield f"hop = {'-batch if REVERSE else batch' if self.time_major else '-1 if REVERSE else 1'}"
-        sequences = [node for node in self.nodes if node.op == "load" and node.type.per_row]
-        self.ahead = {node: self.names.fresh(f"{node.name}_ahead") for node in sequences}
-        yield from (f"{name} = {self._load(node, 'at')}" for node, name in self.ahead.items())
+        yield from self._first_loads()
         yield "for step in range(first, last):"
         yield from indent(self._step())
         for carry in self.loop.carries:
             yield f"tl.store({self._state_address(self.final, carry)}, {self.writer[carry]}, {self._mask(carry)})"
+
+    def _first_loads(self) -> Iterator[str]:
+        sequences = [node for node in self.nodes if node.op == "load" and node.type.per_row]
+        self.ahead = {node: self.names.fresh(f"{node.name}_ahead") for node in sequences}
+        yield from (f"{name} = {self._load(node, 'at')}" for node, name in self.ahead.items())
 
     def _masks(self) -> Iterator[str]:
         for width, owned in self.owned.items():
@@ -193,14 +202,15 @@ class LoopEmitter:
         base = f"tile.to(tl.int64) * {self.layout.tile_bytes}"
         yield f"counter = region(scratch, {base}, tl.int32)"
         yield "arrivals = 0"
-        yield from self._regions("scratch", base)
+        yield from self._regions(lambda region: f"scratch, {base}")
 
-    def _regions(self, memory: str, base: str) -> Iterator[str]:
+    def _regions(self, slot: Callable[[Any], str]) -> Iterator[str]:
+        """`slot` gives a region's memory, and what its offset counts from."""
         for node, region in self.layout.regions.items():
-            if region.offset not in self.shared:
-                name = self.shared[region.offset] = self.names.fresh(f"{node.args[0].name or node.op}_shared")
+            if region not in self.shared:
+                name = self.shared[region] = self.names.fresh(f"{node.args[0].name or node.op}_shared")
                 dtype = self.dtype if node.op == "product" else "tl.float32"
-                yield f"{name} = region({memory}, {base} + {region.offset}, {dtype})"
+                yield f"{name} = region({slot(region)} + {region.offset}, {dtype})"
 
     def _read_address(self, node: Node, at: str) -> str:
         port = node.attrs[0]
@@ -216,18 +226,20 @@ class LoopEmitter:
     def _widened(self, node: Node, loaded: str) -> str:
         return loaded if node.type.boolean else f"{loaded}.to(tl.float32)"
 
+    def _take(self, writer: Writer, loads: Iterable[Node]) -> Iterator[str]:
+        yield from (f"{writer.bind(node)} = {self._widened(node, self.ahead[node])}" for node in loads)
+
+    def _step_inputs(self) -> Iterator[str]:
+        return self._take(self.writer, self.ahead)
+
     def _step(self) -> Iterator[str]:
-        for node, name in self.ahead.items():
-            yield f"{self.writer.bind(node)} = {self._widened(node, name)}"
-        prefetch = list(self._prefetch())
-        if self.plan.exchanges:
-            yield from self._slot()
-        else:
-            yield from prefetch
+        yield from self._step_inputs()
+        prefetch, waits = list(self._prefetch()), self.plan.exchanges or self.plan.in_registers
+        yield from self._slot() if waits else prefetch
         for number, phase in enumerate(self.loop.phases):
             yield ""
             yield from self.writer.statements(walk((a for node in phase for a in node.args), self.writer.__contains__))
-            if self.plan.exchanges:
+            if waits:
                 yield from self._exchange(phase, chain(prefetch if number == 0 else [], self._whatever_is_ready()))
             for node in phase:
                 yield from self.writer.quote(node.span)
@@ -275,7 +287,7 @@ class LoopEmitter:
 
     def _shared_rows(self, node: Node, lanes: str = "lane") -> str:
         region = self.layout.regions[node]
-        return f"{self.shared[region.offset]} + slot * {region.depth} + {lanes} * {region.depth}"
+        return f"{self.shared[region]} + slot * {region.depth} + {lanes} * {region.depth}"
 
     def _publish(self, phase: Iterable[Node]) -> Iterator[str]:
         for node in {self.layout.regions[node]: node for node in phase}.values():

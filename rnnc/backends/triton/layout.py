@@ -2,19 +2,18 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
 
-from rnnc.ir.graph import Node, locate
+from rnnc.ir.graph import Node
 from rnnc.passes.plan import Arithmetic, LoopPlan, ProductPlan, power_of_two, round_up
 from rnnc.passes.split_gates import GateLoop
 
-_LINE = 128
+LINE = 128
 """Bytes. The counter and each region start a cache line of their own."""
 
 
 @dataclass(frozen=True)
 class Region:
-    """Scratch through which a value is exchanged: two slots of [rows, depth], or one in each slot of a ring."""
+    """Scratch through which a value is exchanged: two slots of [rows, depth]."""
 
     offset: int
     depth: int
@@ -45,58 +44,32 @@ class Layout:
     def regions(self) -> dict[Node, Region]:
         """For each product and sum that exchanges. Products over the same operands share one."""
         shared: dict[tuple[object, ...], Region] = {}
-        regions, end = {}, 0 if self.plan.in_registers else _LINE
-        skew = self.plan.cluster * _LINE // 2 // self.arithmetic.bytes  # so that two rows are in different banks
+        regions, end = {}, LINE
         for node in (node for phase in self.loop.phases for node in phase if self.plan.exchanges):
             partials = power_of_two(self.plan.parts) * (2 if node.op == "variance" else 1)
-            depth = self.products[node].depth + skew if node.op == "product" else partials
+            depth = self.products[node].depth if node.op == "product" else partials
             if (key := (node.op, node.args, depth)) not in shared:
                 shared[key] = Region(end, depth)
                 end += self._bytes(node, depth)
             regions[node] = shared[key]
         return regions
 
-    @cached_property
-    def shares(self) -> dict[Node, int]:
-        """Where the programs that share a product's inner dimension trade their results: after the regions."""
-        return dict(zip(self.products, self._ends, strict=False))
-
-    @cached_property
-    def _ends(self) -> list[int]:
-        plan = self.plan
-        start = max((region.offset + self._bytes(n, region.depth) for n, region in self.regions.items()), default=0)
-        sizes = [
-            (p.group > 1) * 4 * plan.parts * p.group * plan.rows * plan.columns(n) for n, p in self.products.items()
-        ]
-        return list(accumulate(sizes, initial=start))
-
-    @property
-    def slot_bytes(self) -> int:
-        return self._ends[-1]
-
     @property
     def tile_bytes(self) -> int:
-        """Scratch for one tile of rows. At launch it has to be zero, or all ones if it is a ring."""
-        return self.slot_bytes * max(1, self.plan.slots)
+        """Scratch for one tile of rows. At launch it has to be zero."""
+        return max((region.offset + self._bytes(n, region.depth) for n, region in self.regions.items()), default=0)
+
+    @property
+    def spare_bytes(self) -> int:
+        """The shared memory that the loop takes beyond what Triton allocates."""
+        return 0
 
     @property
     def takes_scratch(self) -> bool:
         return self.plan.exchanges > 0 and not self.plan.cluster
 
-    def strides(self, product: Node) -> tuple[int, int]:
-        """Of the matrix, where a kernel reads it in place: a weight is contiguous, or else its transpose is."""
-        matrix = self.loop.source.reads[product.attrs[0].read]
-        rows, columns = matrix.type.shape
-        return (1, rows) if locate(matrix, 0, 0, rows, columns)[3] else (columns, 1)
-
     def _bytes(self, node: Node, depth: int) -> int:
-        return round_up(
-            (1 if self.plan.in_registers else 2)
-            * self.plan.rows
-            * depth
-            * (self.arithmetic.bytes if node.op == "product" else 4),
-            _LINE,
-        )
+        return round_up(2 * self.plan.rows * depth * (self.arithmetic.bytes if node.op == "product" else 4), LINE)
 
     def describe(self) -> list[str]:
         plan, widest = self.plan, self.loop.widths[0]
@@ -120,8 +93,7 @@ class Layout:
             form = (
                 "transposed" if product.flip else f"split over {product.split} warps" if product.split > 1 else "plain"
             )
-            if plan.wide:
-                form = f"wgmma, split over {product.group} programs" if product.group > 1 else "wgmma"
+            form = ("wgmma" if plan.wide else form) + f", split over {product.group} programs" * (product.group > 1)
             shape = f"{len(node.args) * node.args[0].type.width} -> {node.attrs[0].gates} x {node.type.width}"
             lines.append(f"product {shape}: {form}, weights {place if held else 'streamed'}")
         return lines

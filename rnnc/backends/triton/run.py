@@ -96,12 +96,12 @@ class _Planned:
             return np.errstate(all="ignore")(partial(self.function[programs, 1, 1], **kernel.options(self.persistent)))
         with checked_cache():
             binary = self.function.warmup(*arguments, grid=(programs, 1, 1), **kernel.options(self.persistent))
-            if kernel.peers:
+            if kernel.spare_bytes:
                 # Triton's own clusters share every tile. These programs are compiled alone and only launched together.
-                binary, programs = copy(binary), programs // kernel.peers
-                shared = round_up(binary.metadata.shared, KB) + kernel.ring_bytes
+                binary, peers = copy(binary), kernel.peers or 1
+                shared = round_up(binary.metadata.shared, KB) + kernel.spare_bytes
                 binary.metadata = binary.metadata._replace(shared=shared)
-                binary.packed_metadata = kernel.warps, kernel.peers, shared
+                binary.packed_metadata, programs = (kernel.warps, peers, shared), programs // peers
             run, driver = binary.run, triton.runtime.driver.active
         stream = partial(driver.get_current_stream, driver.get_current_device())
         return lambda *given: run(
