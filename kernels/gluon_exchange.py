@@ -81,7 +81,7 @@ def collect_parts(
     parts = along(1, PARTS, CELL)
     places = (rows + parts,) if KINDS == 1 else (rows + parts, rows + PARTS + parts)
     masks = [parts < PRESENT for _ in places]
-    return [untagged(v) for v in poll(places, masks, tag, per_thread(CELL, rows.shape[0], PARTS), 1, 0, PEERS)]
+    return [untagged(v) for v in poll(places, masks, (), tag, per_thread(CELL, rows.shape[0], PARTS), 1, PEERS)]
 
 
 @gluon.jit

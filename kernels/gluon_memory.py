@@ -28,19 +28,22 @@ def _space(peers: int) -> str:
 
 
 @gluon.constexpr_function
-def _poll_ptx(tiles: int, masked: int, count: int, run: int, dtype: Any, delay: int, peers: int) -> tuple[str, str]:
+def _poll_ptx(
+    tiles: int, masked: int, count: int, run: int, dtype: Any, delay: int, peers: int, waits: bool, resumes: bool
+) -> tuple[str, str]:
     """Load `count` values of each tile, `run` at a time, until all have arrived. Seconds without is a trap.
 
     A poll that comes too early costs a whole round trip and slows the stores it waits for, hence `delay` cycles first.
+    Operands: addresses, masks, tags and, if it `resumes`, what a first try loaded.
     """
     per_word = 32 // dtype.primitive_bitwidth
-    words = tiles * count // per_word
-    tag, is_tagged = f"${words + (tiles + masked) * count}", per_word == 1 and peers != 1
+    words, is_tagged = tiles * count // per_word, per_word == 1
+    tag = words + (tiles + masked) * count
     pause = "mov.u32 tries, %clock; PAUSE: mov.u32 top, %clock; sub.u32 top, top, tries;"
     pause += f" setp.lt.u32 test, top, {delay}; @test bra.uni PAUSE;"
     lines = ["{ .reg .pred missing, waiting, test; .reg .u32 top, tries, other;"]
-    lines += [f"mov.u32 ${word}, 0;" for word in range(words)]
-    lines += [pause if delay else "", "mov.u32 tries, 0; mov.pred missing, -1; AGAIN: mov.u32 top, 0;"]
+    lines += [f"mov.u32 ${word}, {f'${tag + count + word}' if resumes else 0};" for word in range(words)]
+    lines += [pause * bool(delay), f"mov.u32 tries, 0; mov.pred missing, {resumes - 1}; AGAIN: mov.u32 top, 0;"]
     tests = []
     for word in range(0, words, run // per_word):
         type, targets = _vector(word, run // per_word)
@@ -50,14 +53,15 @@ def _poll_ptx(tiles: int, masked: int, count: int, run: int, dtype: Any, delay: 
             guard = f"{wanted} and.pred test, test, missing; @test"
         lines.append(f"{guard} ld.{_space(peers)}.{type} {targets}, [${address}];")
         for n in range(word, word + run // per_word):
-            differs = f"xor.b32 other, ${n}, {tag}; {wanted} {'@test' * bool(wanted)} or.b32 top, top, other;"
+            differs = f"xor.b32 other, ${n}, ${tag}; {wanted} {'@test' * bool(wanted)} or.b32 top, top, other;"
             tests.append(differs if is_tagged else f"max.u32 top, top, ${n};")
-    if peers != 1:
+    if waits:
         lines.append(f"add.u32 tries, tries, 1; setp.gt.u32 test, tries, {10**8 if peers else 10**7}; @test trap;")
         lines += [*tests, "and.b32 top, top, 1;" * is_tagged, f"setp.eq.u32 missing, top, {1 if is_tagged else -1};"]
         # A warp that may part loses its uniform registers.
         lines.append("vote.sync.any.pred waiting, missing, -1; @waiting bra.uni AGAIN;")
-    return "\n".join([*lines, "}"]), ",".join(["=r"] * words + ["l"] * (tiles * count) + ["r"] * ((masked + 1) * count))
+    registers = ["=r"] * words + ["l"] * (tiles * count) + ["r"] * ((masked + 1) * count + resumes * words)
+    return "\n".join([*lines, "}"]), ",".join(registers)
 
 
 @gluon.constexpr_function
@@ -70,20 +74,28 @@ def _raw_types(dtype: Any, count: int) -> tuple[Any, ...]:
 def poll(
     tiles: gl.tuple,
     masks: gl.tuple,
+    tried: gl.tuple,
     tag: gl.tensor,
     COUNT: gl.constexpr,
     RUN: gl.constexpr,
-    DELAY: gl.constexpr,
     PEERS: gl.constexpr,
+    DELAY: gl.constexpr = 0,
+    WAITS: gl.constexpr = True,
 ) -> gl.tuple:
     """Wait for this thread's COUNT values in each of these tiles of pointers, all at once.
 
     The last few tiles may have `masks`, outside of which they give 0. Tags stay on: TF32 ignores that bit.
+    Unless it WAITS, it only starts a first try, which a later call takes as `tried`.
     """
     DTYPE: gl.constexpr = tiles[0].dtype.element_ty
-    PTX: gl.constexpr = _poll_ptx(len(tiles), len(masks), COUNT, RUN, DTYPE, DELAY, PEERS)
-    operands = [tile.to(gl.int64) for tile in tiles] + [gl.cast(word, gl.int32) for word in masks + (tag,)]  # noqa: RUF005
-    values = gl.inline_asm_elementwise(PTX[0], PTX[1], operands, _raw_types(DTYPE, len(tiles)), False, COUNT)
+    RAW: gl.constexpr = _raw_types(DTYPE, len(tiles))
+    PTX: gl.constexpr = _poll_ptx(
+        len(tiles), len(masks), COUNT, RUN, DTYPE, DELAY, PEERS, WAITS and PEERS != 1, len(tried) > 0
+    )
+    operands = [tile.to(gl.int64) for tile in tiles] + [mask.to(gl.int32) for mask in masks]
+    operands += (tag,)
+    operands += [value.to(RAW[0], bitcast=True) for value in tried]
+    values = gl.inline_asm_elementwise(PTX[0], PTX[1], operands, RAW, False, COUNT)
     return [value.to(DTYPE, bitcast=True) for value in values]
 
 
@@ -93,25 +105,16 @@ def untagged(value: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def poll_chunks(
-    rows: gl.tensor,
-    k: gl.tensor,
-    tag: gl.tensor,
-    CHUNKS: gl.constexpr,
-    SIZE: gl.constexpr,
-    COUNT: gl.constexpr,
-    PRESENT: gl.constexpr,
-    LAST: gl.constexpr,
-    DELAY: gl.constexpr,
-    PEERS: gl.constexpr,
+def chunks_of(
+    rows: gl.tensor, k: gl.tensor, CHUNKS: gl.constexpr, SIZE: gl.constexpr, PRESENT: gl.constexpr, LAST: gl.constexpr
 ) -> gl.tuple:
-    """Chunks of a product's operand. The first is at `k`, and starts no later than LAST. Past PRESENT it is 0."""
-    places, masks = (), ()
+    """Tiles and masks for a product's operand, which ends at PRESENT. The first is at `k`, and starts by LAST."""
+    tiles, masks = (), ()
     for n in gl.static_range(CHUNKS):
-        places += (rows + k + n * SIZE,)
+        tiles += (rows + k + n * SIZE,)
         if LAST + (n + 1) * SIZE > PRESENT:
             masks += (k + n * SIZE < PRESENT,)
-    return poll(places, masks, tag, COUNT, 128 // rows.dtype.element_ty.primitive_bitwidth, DELAY, PEERS)
+    return tiles, masks
 
 
 @gluon.constexpr_function

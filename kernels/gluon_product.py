@@ -9,7 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
-from rnnc.kernels.gluon_memory import poll_chunks
+from rnnc.kernels.gluon_memory import chunks_of, poll
 from rnnc.kernels.gluon_tiles import along, coalesced, with_inner
 
 
@@ -112,7 +112,8 @@ def collect(
     word = k // WORD
     k = share * SHARE + (word // 16 * 16 + word % 4 * 4 + word // 4 % 4) * WORD + k % WORD
     rows = shared + gl.arange(0, ROWS, gl.SliceLayout(0, gl.SliceLayout(1, LAYOUT)))[None, :][:, None, :] * STRIDE
-    return poll_chunks(rows, k, tag, len(weights), SPLIT * SHARE, SHARE // 4, PRESENT, 0, DELAY, PEERS)
+    tiles, masks = chunks_of(rows, k, len(weights), SPLIT * SHARE, PRESENT, 0)
+    return poll(tiles, masks, (), tag, SHARE // 4, 4 * WORD, PEERS, DELAY)
 
 
 @gluon.jit

@@ -89,5 +89,5 @@ def collect_shares(
     if SHAPE[0] > PRESENT:
         masks += (member < PRESENT,)
     COUNT: gl.constexpr = SHAPE[0] * SHAPE[3] * per_thread(CELL, SHAPE[1], SHAPE[2])
-    (values,) = poll((places,), masks, tag, COUNT, min(4, EACH), DELAY, PEERS)
+    (values,) = poll((places,), masks, (), tag, COUNT, min(4, EACH), PEERS, DELAY)
     return to_gates(gl.sum(untagged(values), 0), CELL)

@@ -69,21 +69,40 @@ def prefetch(pointers: gl.tensor, mask: gl.tensor) -> None:
     gl.inline_asm_elementwise(PTX[0], PTX[1], [pointers.to(gl.int64), mask.to(gl.int32)], gl.int32, False, RUN)
 
 
+@gluon.constexpr_function
+def _load_ptx(dtype: Any) -> str:
+    load = f"ld.global.u{max(8, dtype.primitive_bitwidth)} $0, [$1];"
+    return f"{{ .reg .pred wanted; setp.ne.u32 wanted, $2, 0; mov.u32 $0, 0; @wanted {load} }}"
+
+
 @gluon.jit
-def as_words(loaded: gl.tensor) -> gl.tensor:
-    """Keep pairs of 16-bit values as they came. Taking them apart would wait for the load, a step too soon."""
-    if loaded.dtype.primitive_bitwidth == 16 and run_of(loaded.type.layout, loaded.shape[1], loaded.dtype) > 1:
-        return gl.inline_asm_elementwise("mov.b32 $0, $2;", "=r,=r,r", [loaded], gl.int32, True, 2)
+def load_words(pointers: gl.tensor, mask: gl.tensor) -> gl.tensor:
+    """Values as they come in 32-bit registers. To pack, unpack or test them would wait for the load a step too soon."""
+    DTYPE: gl.constexpr = pointers.dtype.element_ty
+    if DTYPE == gl.float32:
+        return gl.load(pointers, mask, 0)
+    elif DTYPE != gl.int1 and run_of(pointers.type.layout, pointers.shape[1], DTYPE) > 1:
+        return gl.inline_asm_elementwise("mov.b32 $0, $2;", "=r,=r,r", [gl.load(pointers, mask, 0)], gl.int32, True, 2)
     else:
-        return loaded
+        operands = [pointers.to(gl.int64), mask.to(gl.int32)]
+        return gl.inline_asm_elementwise(_load_ptx(DTYPE), "=r,l,r", operands, gl.int32, False, 1)
 
 
 @gluon.jit
 def from_words(words: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
-    if words.dtype == gl.int32:
+    if words.dtype == gl.float32:
+        return words
+    elif DTYPE == gl.int1:
+        return opaque_word(words) != 0
+    elif run_of(words.type.layout, words.shape[1], DTYPE) > 1:
         return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [words], DTYPE.value, False, 2).to(gl.float32)
     else:
-        return words.to(gl.float32)
+        return opaque_word(words).to(gl.int16).to(DTYPE, bitcast=True).to(gl.float32)
+
+
+@gluon.jit
+def opaque_word(word: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [word], gl.int32, False, 1)
 
 
 @gluon.jit

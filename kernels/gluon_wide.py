@@ -10,7 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
-from rnnc.kernels.gluon_memory import poll_chunks
+from rnnc.kernels.gluon_memory import chunks_of, poll
 from rnnc.kernels.gluon_product import for_tensor_cores, in_order
 from rnnc.kernels.gluon_tiles import along, coalesced, per_thread
 
@@ -63,22 +63,32 @@ def wide_product(
     SIZE: gl.constexpr = rounds[0][0].shape[-1]
     LAYOUT: gl.constexpr = coalesced(ROWS, SIZE, gl.num_warps(), DTYPE, 1)
     COUNT: gl.constexpr = per_thread(LAYOUT, ROWS, SIZE)
+    RUN: gl.constexpr = 128 // DTYPE.primitive_bitwidth
     rows, k = shared + along(0, ROWS, LAYOUT) * DEPTH, start + along(1, SIZE, LAYOUT)
     total = gl.zeros((COLUMNS, ROWS), gl.float32, _wgmma(ROWS, gl.num_warps(), DTYPE))
-    values = poll_chunks(rows, k, tag, len(rounds[0]), SIZE, COUNT, PRESENT, LAST, DELAY, 0)
-    zero = (step < 0).to(gl.int32)  # or LLVM keeps the address of every wgmma's operands in registers of its own
+    tiles, masks = chunks_of(rows, k, len(rounds[0]), SIZE, PRESENT, LAST)
+    values, busy = poll(tiles, masks, (), tag, COUNT, RUN, 0, DELAY), ()
     for n in gl.static_range(len(rounds)):
+        zero = (step < -n).to(gl.int32)  # or LLVM keeps the address of every wgmma's operands in registers of its own
         operands = [_stage(chunk).index(zero).permute((1, 0)) for chunk in values]
         fence_async_shared()
+        if n + 1 < len(rounds):
+            k += len(operands) * SIZE
+            tiles, masks = chunks_of(rows, k, len(rounds[n + 1]), SIZE, PRESENT, LAST + (n + 1) * len(operands) * SIZE)
+            values = poll(tiles, masks, (), tag, COUNT, RUN, 0, WAITS=False)
+        if n:  # before this round's block barrier, after which the last round's memory is free
+            total = _finished(total, busy)
         for m in gl.static_range(len(operands)):
             weights = rounds[n][m]
             total = warpgroup_mma(
                 weights.index(zero) if len(weights.shape) == 3 else weights, operands[m], total, is_async=True
             )
+        busy = operands
         if n + 1 < len(rounds):
-            k += len(operands) * SIZE
-            values = poll_chunks(
-                rows, k, tag, len(rounds[n + 1]), SIZE, COUNT, PRESENT, LAST + (n + 1) * len(operands) * SIZE, 0, 0
-            )
-        total = warpgroup_mma_wait(0, (total,) + operands)[0]  # noqa: RUF005, since Triton has no * in a tuple
-    return in_order(gl.reshape(total, (1, COLUMNS, ROWS)), gl.num_warps())
+            values = poll(tiles, masks, values, tag, COUNT, RUN, 0)
+    return in_order(gl.reshape(_finished(total, busy), (1, COLUMNS, ROWS)), gl.num_warps())
+
+
+@gluon.jit
+def _finished(total: gl.tensor, operands: gl.tuple) -> gl.tensor:
+    return warpgroup_mma_wait(0, (total,) + operands)[0]  # noqa: RUF005, since Triton has no * in a tuple

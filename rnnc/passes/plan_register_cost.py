@@ -9,11 +9,11 @@ from rnnc.passes.split_gates import GateLoop
 
 MICROSECONDS = {
     "product": 0.1,
-    "global exchange": 0.31,
+    "global exchange": 0.25,
     "root of the KB polled": 0.16,
     "KB polled": 0.013,
     "KB of shares sent": 0.025,
-    "part to wait for": 0.005,
+    "root of the parts waited for": 0.04,
     "cluster exchange": 0.25,
     "KB received": 0.015,
     "store to a peer": 0.007,
@@ -47,7 +47,7 @@ def work(loop: GateLoop, plan: LoopPlan, size: int) -> dict[str, float]:
         stays = product.split == 1 and not plan.exchanges
         counts["product"] += 1
         counts[exchange] += len(waits) > 1
-        counts["block barrier"] += product.own + plan.wide + (product.group == 1 and not stays)
+        counts["block barrier"] += product.own + plan.wide + (product.group == 1 and not (stays and product.gates > 1))
         counts["share to add"] += product.split * product.group * product.gates * plan.each
         if plan.cluster:
             received = waits[0] if product.own else operand
@@ -57,7 +57,8 @@ def work(loop: GateLoop, plan: LoopPlan, size: int) -> dict[str, float]:
         else:
             counts["KB polled"] += sum(waits)
             counts["KB of shares sent"] += sum(waits[not product.own :])
-            counts["part to wait for"] += bool(waits) * (plan.parts if product.own else plan.parts / product.group)
+            sources = plan.parts if product.own else plan.parts / product.group
+            counts["root of the parts waited for"] += bool(waits) * math.sqrt(sources)
             counts["root of the KB polled"] += sum(math.sqrt(polled / KB) for polled in waits)
         if product.group == 1 and not stays:
             read = threads * plan.each * product.gates

@@ -34,7 +34,8 @@ _WARP_BYTES = 64
 _CHUNK_BYTES = 64 * KB
 """A chunk of weights, which is either in registers or in shared memory."""
 _POLL_BYTES = 32 * KB
-"""How much of a wide product's operand is polled at once."""
+"""How much of a wide product's operand is polled at once. Even half as much comes in two rounds, so that one is
+multiplied while the other arrives."""
 _RING_BYTES = 8 * KB * KB
 """All rings in global memory together, so that they stay in L2."""
 _BUSY_CHAINS = 4
@@ -145,7 +146,8 @@ def _wide(loop: GateLoop, plan: LoopPlan, boost: int, batch: int, device: Device
             share = round_up(share, max(128 // size, power_of_two(share) // 8))
             chunk = min(share & -share, _POLL_BYTES // sized.rows // size, max(128, _CHUNK_BYTES // columns) // size)
             held = (chunk,) * (share // chunk)
-            polled = ceil_div(len(held), ceil_div(share * sized.rows * size, _POLL_BYTES))
+            operand = share * sized.rows * size
+            polled = ceil_div(len(held), max(ceil_div(operand, _POLL_BYTES), 1 + (2 * operand >= _POLL_BYTES)))
             staged = next(n for n in range(len(held) + 1) if sum(held[n:]) * columns * size <= room)
             room -= sum(held[staged:]) * columns * size
             gates = power_of_two(node.attrs[0].gates)
@@ -166,7 +168,7 @@ def _fits(loop: GateLoop, plan: LoopPlan, device: Device, size: int) -> bool:
             polled = product.polled * product.held[0] * size
             passing = max(passing, plan.rows * (columns + polled // 4) // threads)
             kept += sum(product.held[: product.staged]) * columns * size
-            buffer = max(buffer, plan.rows * max(polled, 4 * columns))
+            buffer = max(buffer, plan.rows * max(min(2 * polled, sum(product.held) * size), 4 * columns))
         else:  # warps that find no columns left hold copies, so narrow products count as wider
             weights += max(columns, 16 * plan.warps // product.split) * product.depth * size // (4 * threads)
             passing = max(passing, product.depth * size // (16 * product.split))

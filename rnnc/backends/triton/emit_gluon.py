@@ -89,11 +89,10 @@ class GluonEmitter(LoopEmitter):
             yield f"{name} = region({self._slot_of(region)} + {region.offset}, tl.float32)"
 
     def _load(self, node: Node, at: str, condition: str = "") -> str:
-        loaded = super()._load(node, at, condition)
-        return loaded if node.type.boolean else f"as_words({loaded})"
+        return f"load_words({self._read_address(node, at)}, {self._mask(node)}{condition})"
 
     def _widened(self, node: Node, loaded: str) -> str:
-        return loaded if node.type.boolean else f"from_words({loaded}, {self.dtype})"
+        return f"from_words({loaded}, {'tl.int1' if node.type.boolean else self.dtype})"
 
     def _advanced(self) -> str:
         return "opaque(at + hop)"

@@ -21,7 +21,7 @@ HELPERS = {
     "gluon_memory": ("keep",),
     "gluon_product": ("collect", "hold", "narrow_product", "own_gates", "read_weights"),
     "gluon_shares": ("collect_shares", "send_shares"),
-    "gluon_tiles": ("along", "as_words", "cell_layout", "from_words", "opaque", "prefetch"),
+    "gluon_tiles": ("along", "cell_layout", "from_words", "load_words", "opaque", "prefetch"),
     "gluon_wide": ("hold_wide", "stage", "wide_product"),
     "scan": ("scan_states",),
     "product": ("gates", "load_operand", "load_weights", "multiply", "stream", "weight_columns"),
