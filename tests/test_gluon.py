@@ -21,6 +21,7 @@ FORMS = {
     ),
     "wide": lambda plan: plan.wide,
     "groups": lambda plan: plan.wide and trades(plan),
+    "rounds": lambda plan: any(len(product.held) > 2 * product.polled > 0 for product in plan.products),
     "staged": lambda plan: any(product.staged for product in plan.products),
 }
 SMALL = [
@@ -40,6 +41,7 @@ SMALL = [
     ("gru(70, reset_after = true)", 40, 2, torch.bfloat16, "wide"),
     ("basic_lstm(50)", 9, 2, torch.float32, "groups"),
     ("basic_lstm(200)", 3, 2, torch.float16, "staged"),
+    ("basic_rnn(150)", 40, 2, torch.float32, "rounds"),
 ]
 LARGE = [
     *((f"basic_lstm({h})", b, 40, torch.float16, "cluster") for b, h in [(64, 256), (20, 300), (200, 512)]),
@@ -88,6 +90,7 @@ def check(body, batch, length, dtype, form, backend, monkeypatch):
 @pytest.mark.parametrize("body, batch, length, dtype, form", SMALL)
 def test_small_cells(body, batch, length, dtype, form, triton_backend, tight_device, monkeypatch):
     tight_device(227 * 1024, processors=12)
+    monkeypatch.setattr(plan_registers, "_POLL_BYTES", 8 * 1024)
     check(body, batch, length, dtype, form, triton_backend, monkeypatch)
 
 
