@@ -41,7 +41,7 @@ SMALL = [
     ("gru(70, reset_after = true)", 40, 2, torch.bfloat16, "wide"),
     ("basic_lstm(50)", 9, 2, torch.float32, "groups"),
     ("basic_lstm(200)", 3, 2, torch.float16, "staged"),
-    ("basic_rnn(150)", 40, 2, torch.float32, "rounds"),
+    ("basic_lstm(200)", 17, 2, torch.float32, "rounds"),
 ]
 LARGE = [
     *((f"basic_lstm({h})", b, 40, torch.float16, "cluster") for b, h in [(64, 256), (20, 300), (200, 512)]),

@@ -292,6 +292,9 @@ _SEMANTICS = {
 def execute(warp, name, options, operands):
     """Arithmetic on 16-bit floats, or on pairs of them, goes through float32."""
     type, pairs, _ = options[-1].partition("x2") if options else ("", "", "")
+    if pairs and type in ("s16", "u16"):
+        halves = [warp.get(source, "b32").copy().view(TYPES[type]) for source in operands[1:]]
+        return warp.set(operands[0], {"add": np.add, "min": np.minimum, "max": np.maximum}[name](*halves).view("u4"))
     if type not in ("f16", "bf16") or name in ("cvt", "wgmma"):
         return _SEMANTICS[name](warp, options, *operands)
     target, *sources = operands
