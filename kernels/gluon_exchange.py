@@ -69,19 +69,14 @@ def publish(
 
 @gluon.jit
 def collect_parts(
-    rows: gl.tensor,
-    tag: gl.tensor,
-    PARTS: gl.constexpr,
-    KINDS: gl.constexpr,
-    PRESENT: gl.constexpr,
-    PEERS: gl.constexpr,
+    starts: gl.tuple, tag: gl.tensor, PARTS: gl.constexpr, PRESENT: gl.constexpr, PEERS: gl.constexpr
 ) -> gl.tuple:
-    """As exchange.load_parts, but it waits. Parts past those PRESENT give 0."""
-    CELL: gl.constexpr = rows.type.layout
+    """For each of these [rows, 1] pointers, wait for a number from every part. Parts past those PRESENT give 0."""
+    CELL: gl.constexpr = starts[0].type.layout
+    COUNT: gl.constexpr = per_thread(CELL, starts[0].shape[0], PARTS)
     parts = along(1, PARTS, CELL)
-    places = (rows + parts,) if KINDS == 1 else (rows + parts, rows + PARTS + parts)
-    masks = [parts < PRESENT for _ in places]
-    return [untagged(v) for v in poll(places, masks, (), tag, per_thread(CELL, rows.shape[0], PARTS), 1, PEERS)]
+    places, masks = [start + parts for start in starts], [parts < PRESENT for _ in starts]
+    return [untagged(value) for value in poll(places, masks, (), tag, COUNT, 1, PEERS)]
 
 
 @gluon.jit

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 
 from rnnc.ir.graph import Node
 from rnnc.passes.plan import KB, LoopPlan, ProductPlan
@@ -24,9 +25,12 @@ MICROSECONDS = {
     "KB of wide weights by 8 rows": 0.00096,
     "KB of weights in shared memory": 0.0015,
     "128 units": 0.016,
+    "128 units in a phase of sums": 0.06,
     "share to add": 0.0017,
     "link in a chain of mma": 0.0057,
+    "register spilled": 0.008,
 }
+Counts = Iterator[tuple[str, float]]
 
 
 def polled_bytes(node: Node, plan: LoopPlan, product: ProductPlan, size: int) -> list[int]:
@@ -35,46 +39,77 @@ def polled_bytes(node: Node, plan: LoopPlan, product: ProductPlan, size: int) ->
     return [operand] * (not product.own) + [4 * plan.rows * product.group * plan.columns(node)] * (product.group > 1)
 
 
+def weight_registers(node: Node, plan: LoopPlan, product: ProductPlan, size: int) -> int:
+    """In each thread. Warps that find no columns left hold copies, so narrow products count as wider."""
+    columns = max(plan.made(node, product), 16 * plan.warps // product.split)
+    return columns * sum(product.held[product.staged :]) * size // (128 * plan.warps)
+
+
+def spilled_registers(loop: GateLoop, plan: LoopPlan, size: int) -> int:
+    """An estimate for cells with norms, whose gradients keep many values alive."""
+    if not loop.has_sums:
+        return 0
+    values = sum(node.op in ("load", "carry") and node.type.per_row for node in loop.nodes)
+    weights = sum(weight_registers(n, plan, p, size) for n, p in zip(loop.products, plan.products, strict=True))
+    return max(0, weights + 4 * values * _each(loop, plan) + 60 - 255)
+
+
+def _each(loop: GateLoop, plan: LoopPlan) -> int:
+    """A row that is summed stays in one warp."""
+    return max(plan.each, plan.blocks[0][1] // 32 * loop.has_sums)
+
+
 def work(loop: GateLoop, plan: LoopPlan, size: int) -> dict[str, float]:
     """How much a step has of each thing that takes time."""
-    counts: dict[str, float] = defaultdict(float)
-    exchange = "cluster exchange" if plan.cluster else "global exchange"
-    counts[exchange] = plan.exchanges
-    counts["128 units"] = plan.each * plan.warps / 4
+    sums = sum(any(node.op != "product" for node in phase) for phase in loop.phases)
+    units = _each(loop, plan) * plan.warps / 4
+    counts = [("128 units", units), ("128 units in a phase of sums", sums * units)]
+    counts.append(("register spilled", spilled_registers(loop, plan, size)))
+    counts.append(("cluster exchange" if plan.cluster else "global exchange", plan.exchanges))
+    if plan.exchanges and not plan.cluster:
+        counts += [("root of the KB polled", sums), ("root of the parts waited for", sums * math.sqrt(plan.parts))]
     for node, product in zip(loop.products, plan.products, strict=True):
-        columns, threads, waits = plan.made(node, product), 32 * plan.warps, polled_bytes(node, plan, product, size)
-        weights, operand = columns * sum(product.held) * size, plan.rows * sum(product.held) * size
-        stays = product.split == 1 and not plan.exchanges
-        counts["product"] += 1
-        counts[exchange] += len(waits) > 1
-        counts["block barrier"] += product.own + plan.wide + (product.group == 1 and not (stays and product.gates > 1))
-        counts["share to add"] += product.split * product.group * product.gates * plan.each
-        if plan.cluster:
-            received = waits[0] if product.own else operand
-            counts["KB received"] += received
-            stores = received // (threads * (16 if product.own else max(4, plan.each * size)))
-            counts["store to a peer"] += max(1 if product.own else len(node.args), stores)
-        else:
-            counts["KB polled"] += sum(waits)
-            counts["KB of shares sent"] += sum(waits[not product.own :])
-            sources = plan.parts if product.own else plan.parts / product.group
-            counts["root of the parts waited for"] += bool(waits) * math.sqrt(sources)
-            counts["root of the KB polled"] += sum(math.sqrt(polled / KB) for polled in waits)
-        if product.group == 1 and not stays:
-            read = threads * plan.each * product.gates
-            counts["KB through shared memory"] += 4 * product.split * (plan.rows * columns + read)
-        if plan.wide:
-            counts["KB of wide weights"] += weights
-            counts["KB of wide weights by 8 rows"] += weights * plan.rows // 8
-            counts["KB of weights in shared memory"] += columns * sum(product.held[: product.staged]) * size
-            counts["KB through shared memory"] += operand
-        else:
-            counts["KB of weights"] += max(weights, 16 * plan.warps // product.split * product.depth * size)
-            counts["link in a chain of mma"] += product.depth * size // 32 // product.split // product.chains
-            if product.own or plan.cluster:  # a warp takes as long over 2 rows as over 8
-                lines = (8 if plan.rows > 1 else 4) * plan.warps // product.split
-                counts["KB through shared memory"] += lines * product.depth * size
-    return {name: count / KB if name.startswith("KB") else count for name, count in counts.items()}
+        counts += [*_waiting(node, plan, product, size), *_multiplying(node, plan, product, size)]
+    totals: dict[str, float] = defaultdict(float)
+    for name, count in counts:
+        totals[name] += count / KB if name.startswith("KB") else count
+    return totals
+
+
+def _waiting(node: Node, plan: LoopPlan, product: ProductPlan, size: int) -> Counts:
+    waits = polled_bytes(node, plan, product, size)
+    if plan.cluster:
+        received = waits[0] if product.own else plan.rows * product.depth * size
+        stores = received // (32 * plan.warps * (16 if product.own else max(4, plan.each * size)))
+        yield "KB received", received
+        yield "store to a peer", max(1 if product.own else len(node.args), stores)
+    elif waits:
+        yield "global exchange", len(waits) - 1
+        yield "KB polled", sum(waits)
+        yield "root of the KB polled", sum(math.sqrt(polled / KB) for polled in waits)
+        yield "KB of shares sent", waits[-1] * (product.group > 1)
+        yield "root of the parts waited for", math.sqrt(plan.parts if product.own else plan.parts / product.group)
+
+
+def _multiplying(node: Node, plan: LoopPlan, product: ProductPlan, size: int) -> Counts:
+    columns, share = plan.made(node, product), sum(product.held) * size
+    stays = product.split == 1 and not plan.exchanges  # in the warp that made it
+    yield "product", 1
+    yield "block barrier", product.own + plan.wide + (product.group == 1 and not (stays and product.gates > 1))
+    yield "share to add", product.split * product.group * product.gates * plan.each
+    if product.group == 1 and not stays:
+        read = 32 * plan.warps * plan.each * product.gates
+        yield "KB through shared memory", 4 * product.split * (plan.rows * columns + read)
+    if plan.wide:
+        yield "KB of wide weights", columns * share
+        yield "KB of wide weights by 8 rows", columns * share * plan.rows // 8
+        yield "KB of weights in shared memory", columns * sum(product.held[: product.staged]) * size
+        yield "KB through shared memory", plan.rows * share
+        return
+    yield "KB of weights", weight_registers(node, plan, product, size) * 128 * plan.warps
+    yield "link in a chain of mma", share // 32 // product.split // product.chains
+    if product.own or plan.cluster:  # a warp takes as long over 2 rows as over 8
+        yield "KB through shared memory", (8 if plan.rows > 1 else 4) * plan.warps // product.split * share
 
 
 def step_time(loop: GateLoop, plan: LoopPlan, size: int) -> float:

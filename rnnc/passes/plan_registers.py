@@ -21,11 +21,11 @@ from rnnc.passes.plan import (
     power_of_two,
     round_up,
 )
-from rnnc.passes.plan_register_cost import polled_bytes, step_time
+from rnnc.passes.plan_register_cost import polled_bytes, spilled_registers, step_time, weight_registers
 from rnnc.passes.split_gates import GateLoop
 
 _WEIGHT_REGISTERS = 128
-"""In each thread. A cell with norms gets half, since their gradients need the rest."""
+"""In each thread. In a wide plan a cell with norms gets half, since their gradients need the rest."""
 _NARROW_ROWS, _WIDE_ROWS = 8, 64
 _MAX_EACH = 8
 """Values of one gate in a thread. More would spill, as would more than a quarter of that with norms or 4 warps."""
@@ -139,7 +139,7 @@ def _wide(loop: GateLoop, plan: LoopPlan, boost: int, batch: int, device: Device
     groups = [max(1, boost * 16 * plan.warps // plan.columns(node)) for node in loop.products]
     plan = replace(plan, parts=round_up(plan.parts, max(groups)))
     for sized in _with_rows(plan, batch, device, _NARROW_ROWS, _WIDE_ROWS):
-        products, room = [], _weight_registers(loop) * 128 * plan.warps
+        products, room = [], _WEIGHT_REGISTERS // (1 + loop.has_sums) * 128 * plan.warps
         for node, group in zip(loop.products, groups, strict=True):
             pitch, columns = _pitch(node, loop, plan, size), group * plan.columns(node)
             share = ceil_div(len(node.args) * pitch, group)
@@ -155,30 +155,25 @@ def _wide(loop: GateLoop, plan: LoopPlan, boost: int, batch: int, device: Device
         yield replace(sized, products=tuple(products))
 
 
-def _weight_registers(loop: GateLoop) -> int:
-    return _WEIGHT_REGISTERS // 2 if loop.has_sums else _WEIGHT_REGISTERS
-
-
 def _fits(loop: GateLoop, plan: LoopPlan, device: Device, size: int) -> bool:
+    """`passing` registers and a `buffer` in shared memory are needed only during a product."""
     threads, weights, passing, kept, buffer = 32 * plan.warps, 0, 0, 0, 0
     for node, product in zip(loop.products, plan.products, strict=True):
-        columns = plan.made(node, product)
+        columns, share = plan.made(node, product), sum(product.held) * size
+        weights += weight_registers(node, plan, product, size)
         if plan.wide:
-            weights += sum(product.held[product.staged :]) * columns * size // (4 * threads)
             polled = product.polled * product.held[0] * size
             passing = max(passing, plan.rows * (columns + polled // 4) // threads)
             kept += sum(product.held[: product.staged]) * columns * size
-            buffer = max(buffer, plan.rows * max(min(2 * polled, sum(product.held) * size), 4 * columns))
-        else:  # warps that find no columns left hold copies, so narrow products count as wider
-            weights += max(columns, 16 * plan.warps // product.split) * product.depth * size // (4 * threads)
-            passing = max(passing, product.depth * size // (16 * product.split))
-            slots = OWN_SLOTS if product.own else plan.cluster * _CLUSTER_SLOTS
-            kept += slots * plan.rows * (product.depth * size + 128)
+            buffer = max(buffer, plan.rows * max(min(2 * polled, share), 4 * columns))
+        else:
+            passing = max(passing, share // (16 * product.split))
+            kept += (OWN_SLOTS if product.own else plan.cluster * _CLUSTER_SLOTS) * plan.rows * (share + 128)
             buffer = max(buffer, 4 * product.split * columns * plan.rows)
         if product.group > 1:
             passing = max(passing, 8 * columns // threads, product.group * product.gates * plan.each)
             kept += plan.cluster * TAGGED_SLOTS * 4 * plan.rows * columns
-    has_registers = weights <= _weight_registers(loop) and passing <= 64
+    has_registers = weights <= _WEIGHT_REGISTERS and passing <= 64 and spilled_registers(loop, plan, size) <= 64
     has_threads = plan.each <= (_MAX_EACH if plan.warps == 8 and not loop.has_sums else _MAX_EACH // 4)
     return has_registers and has_threads and kept + max(buffer, 32 * KB) + 2 * KB <= device.shared_bytes
 

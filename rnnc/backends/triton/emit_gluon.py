@@ -36,6 +36,8 @@ class GluonEmitter(LoopEmitter):
             yield f"ring = scratch + program // {plan.parts} * {layout.tile_bytes}"
         yield from super()._setup()
         self.totals: dict[Node, str] = {}
+        self.sent: list[Node] = []
+        self.parts: dict[Node, list[str]] = {}
         self.routes: dict[tuple[int, str], str] = {}
         for node, region in layout.regions.items():
             if region.ring != "own" and (key := self._published(node)) not in self.routes:
@@ -123,6 +125,8 @@ class GluonEmitter(LoopEmitter):
         for node, name in self.ahead.items():
             steps = 2 if node in self.early else 1
             yield f"{name} = {self._load(node, f'(at + {steps} * hop)', f' & (step + {steps} < last)')}"
+
+    def _look_ahead(self) -> Iterator[str]:
         for node in self.ahead:
             address = self._read_address(node, f"(at + {_LOOKAHEAD} * hop)")
             yield f"prefetch({address}, {self._mask(node)} & (step + {_LOOKAHEAD} < last))"
@@ -135,7 +139,7 @@ class GluonEmitter(LoopEmitter):
         """Everything that others wait for comes first, and products of the program's own units are part of that."""
         plan, products, wiped = self.plan, self.layout.products, self.layout.rings["wiped"]
         own = [node for node in phase if node in products and products[node].own]
-        yield from self._publish([node for node in phase if node not in own] if plan.exchanges else [])
+        yield from self._publish([node for node in phase if node not in own and plan.exchanges])
         for node in {self.layout.regions[node]: node for node in own}.values():
             for index, gate in enumerate(node.args):
                 places = f"{index * products[node].pitch} + {self._along(1, products[node].pitch)}"
@@ -144,6 +148,7 @@ class GluonEmitter(LoopEmitter):
         for node in own:
             yield from self._multiply(node)
         yield from meanwhile
+        yield from self._look_ahead() if phase is self.loop.phases[-1] else []
         if phase is self.loop.phases[0]:
             if wiped.slot_bytes:
                 yield f"recycle(ring, turn, part, {wiped.slots}, {wiped.slot_bytes}, {plan.parts}, {plan.peers})"
@@ -163,9 +168,26 @@ class GluonEmitter(LoopEmitter):
         mask = f", {self.units[width]} < {pitch}" if self.layout.units(width) > pitch else ""
         return self._share(node, places, self._narrowed(gate), mask)
 
+    def _results(self, phase: list[Node]) -> Iterator[str]:
+        """A poll is a round trip, so sums are collected together, and only once one of them is needed."""
+        if not self.plan.exchanges:
+            yield from super()._results(phase)
+            return
+        yield from super()._results([node for node in phase if node.op == "product"])
+        self.sent += [node for node in phase if node.op != "product"]
+        later = self.loop.phases[self.loop.phases.index(phase) + 1 :]
+        if self.sent and not (later and set(walk(later[0])).isdisjoint(self.sent)):
+            starts, parts = dict[str, str](), power_of_two(self.plan.parts)
+            for node in self.sent:
+                self.parts[node] = [self.names.fresh(f"{node.op}_parts") for _ in range(1 + (node.op == "variance"))]
+                starts |= {name: f"{self._shared_rows(node)} + {n * parts}" for n, name in enumerate(self.parts[node])}
+            sizes = f"{parts}, {self.plan.parts}, {self.plan.peers}"
+            yield f"{tuple_of(starts)} = collect_parts(({tuple_of(starts.values())}), tag, {sizes})"
+            yield from super()._results(self.sent)
+            self.sent = []
+
     def _parts(self, node: Node, kinds: int) -> str:
-        sizes = f"{power_of_two(self.plan.parts)}, {kinds}, {self.plan.parts}"
-        return f"collect_parts({self._shared_rows(node)}, tag, {sizes}, {self.plan.peers})"
+        return f"({tuple_of(self.parts[node])})"
 
     def _delay(self, node: Node) -> int:
         return max(0, self.plan.delay - _MEANWHILE * (node in self.loop.phases[0]))

@@ -241,15 +241,18 @@ class LoopEmitter:
             yield from self.writer.statements(walk((a for node in phase for a in node.args), self.writer.__contains__))
             if waits:
                 yield from self._exchange(phase, chain(prefetch if number == 0 else [], self._whatever_is_ready()))
-            for node in phase:
-                yield from self.writer.quote(node.span)
-                yield from self._product(node) if node.op == "product" else self._reduction(node)
+            yield from self._results(phase)
         yield ""
         yield from self._whatever_is_ready()
         assert not self.unstored
         carries = self.loop.carries
         yield f"{', '.join(self.writer[c] for c in carries)} = {', '.join(self.writer[n] for n in carries.values())}"
         yield f"at = {self._advanced()}"
+
+    def _results(self, phase: list[Node]) -> Iterator[str]:
+        for node in phase:
+            yield from self.writer.quote(node.span)
+            yield from self._product(node) if node.op == "product" else self._reduction(node)
 
     def _advanced(self) -> str:
         return "at + hop"
@@ -290,17 +293,22 @@ class LoopEmitter:
         return f"{self.shared[region]} + slot * {region.depth} + {lanes} * {region.depth}"
 
     def _publish(self, phase: Iterable[Node]) -> Iterator[str]:
-        for node in {self.layout.regions[node]: node for node in phase}.values():
-            if node.op == "sum":
-                yield self._share(node, "part", self._own_sum(node, self.writer[node.args[0]]))
-            elif node.op == "variance":
-                mean = self.names.fresh("own_mean")
-                yield f"{mean} = {self._own_mean(node)}"
-                yield self._share(node, "part", mean)
-                yield self._share(node, f"{power_of_two(self.plan.parts)} + part", self._own_squares(node, mean))
+        """Operands go first. Sums are all made before any is stored, so that their shuffles overlap."""
+        nodes, stores = {self.layout.regions[node]: node for node in phase}.values(), []
+        for node in nodes:
             for index, gate in enumerate(node.args if node.op == "product" else ()):
                 places = f"{self.units[gate.type.width]}{_plus(index * self.layout.products[node].pitch)}"
                 yield self._share_gate(node, places, gate)
+        for node in (node for node in nodes if node.op != "product"):
+            own = self.names.fresh("own_sum" if node.op == "sum" else "own_mean")
+            value = self._own_sum(node, self.writer[node.args[0]]) if node.op == "sum" else self._own_mean(node)
+            yield f"{own} = {value}"
+            stores.append(self._share(node, "part", own))
+            if node.op == "variance":
+                squares = self.names.fresh("own_squares")
+                yield f"{squares} = {self._own_squares(node, own)}"
+                stores.append(self._share(node, f"{power_of_two(self.plan.parts)} + part", squares))
+        yield from stores
 
     def _share(self, node: Node, places: str, value: str) -> str:
         return f"tl.store({self._shared_rows(node)} + {places}, {value})"
