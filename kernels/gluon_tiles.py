@@ -79,9 +79,9 @@ def _load_ptx(dtype: Any) -> str:
 def load_words(pointers: gl.tensor, mask: gl.tensor) -> gl.tensor:
     """Values as they come in 32-bit registers. To pack, unpack or test them would wait for the load a step too soon."""
     DTYPE: gl.constexpr = pointers.dtype.element_ty
-    if DTYPE == gl.float32:
+    if gl.float32 == DTYPE:
         return gl.load(pointers, mask, 0)
-    elif DTYPE != gl.int1 and run_of(pointers.type.layout, pointers.shape[1], DTYPE) > 1:
+    elif gl.int1 != DTYPE and run_of(pointers.type.layout, pointers.shape[1], DTYPE) > 1:
         return gl.inline_asm_elementwise("mov.b32 $0, $2;", "=r,=r,r", [gl.load(pointers, mask, 0)], gl.int32, True, 2)
     else:
         operands = [pointers.to(gl.int64), mask.to(gl.int32)]
@@ -92,7 +92,7 @@ def load_words(pointers: gl.tensor, mask: gl.tensor) -> gl.tensor:
 def from_words(words: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
     if words.dtype == gl.float32:
         return words
-    elif DTYPE == gl.int1:
+    elif gl.int1 == DTYPE:
         return opaque_word(words) != 0
     elif run_of(words.type.layout, words.shape[1], DTYPE) > 1:
         return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [words], DTYPE.value, False, 2).to(gl.float32)
