@@ -31,8 +31,8 @@ _MAX_EACH = 8
 """Values of one gate in a thread. More would spill, as would more than a quarter of that with norms or 4 warps."""
 _WARP_BYTES = 64
 """The least of the inner dimension that gives each thread of a warp one 16-byte word."""
-_CHUNK_BYTES = 64 * KB
-"""A chunk of weights, which is either in registers or in shared memory."""
+_CHUNK_BYTES = 32 * KB
+"""A chunk of weights. It stays in shared memory, or passes through there on its way to registers."""
 _POLL_BYTES = 32 * KB
 """How much of a wide product's operand is polled at once. Even half as much comes in two rounds, so that one is
 multiplied while the other arrives."""
@@ -92,7 +92,7 @@ def _candidates(loop: GateLoop, batch: int, device: Device, size: int) -> Iterat
             blocks[node.type.width] = max(blocks[node.type.width], 16 // power_of_two(node.attrs[0].gates))
         outline = LoopPlan(1, parts, tuple(blocks.items()), warps, exchanges, by_heads=parts > 1 and not exchanges)
         outline = replace(outline, in_registers=True, cluster=cluster, wide=wide)
-        for boost in (1, 2, 4) if wide else ():
+        for boost in (1, 2, 4) if wide and (warps == 8 or not loop.has_sums) else ():  # 4 would spill
             yield from _wide(loop, outline, boost, batch, device, size)
         for copies, trades in () if wide else combinations((1, 2, 4, 8), (False, True)):
             products = tuple(_narrow(node, loop, outline, min(copies, warps), trades, size) for node in loop.products)
@@ -129,7 +129,8 @@ def _narrow(node: Node, loop: GateLoop, plan: LoopPlan, copies: int, trades: boo
     least = plan.warps // copies * _WARP_BYTES // size
     depth = round_up(len(node.args) * pitch, least)
     chains = max(1, min(_BUSY_CHAINS * 16 * copies // columns, depth // least // 2))
-    chunk = min(depth & -depth, max(least, power_of_two(depth // chains + 1) // 2))
+    most = min(power_of_two(depth // chains + 1) // 2, _CHUNK_BYTES // columns // size)
+    chunk = min(depth & -depth, max(least, most))
     gates, held = power_of_two(node.attrs[0].gates), (chunk,) * (depth // chunk)
     return ProductPlan(gates, pitch, depth, held, 0, True, plan.warps // copies, group, own=own, chains=chains)
 
@@ -144,7 +145,8 @@ def _wide(loop: GateLoop, plan: LoopPlan, boost: int, batch: int, device: Device
             pitch, columns = _pitch(node, loop, plan, size), group * plan.columns(node)
             share = ceil_div(len(node.args) * pitch, group)
             share = round_up(share, max(128 // size, power_of_two(share) // 8))
-            chunk = min(share & -share, _POLL_BYTES // sized.rows // size, max(128, _CHUNK_BYTES // columns) // size)
+            most = _CHUNK_BYTES * (2 if share * columns * size <= 2 * room else 1)  # each chunk has its own overhead
+            chunk = min(share & -share, _POLL_BYTES // sized.rows // size, max(128, most // columns) // size)
             held = (chunk,) * (share // chunk)
             operand = share * sized.rows * size
             polled = ceil_div(len(held), max(ceil_div(operand, _POLL_BYTES), 1 + (2 * operand >= _POLL_BYTES)))
@@ -156,11 +158,12 @@ def _wide(loop: GateLoop, plan: LoopPlan, boost: int, batch: int, device: Device
 
 
 def _fits(loop: GateLoop, plan: LoopPlan, device: Device, size: int) -> bool:
-    """`passing` registers and a `buffer` in shared memory are needed only during a product."""
+    """`passing` registers and a `buffer` in shared memory are needed only for a moment."""
     threads, weights, passing, kept, buffer = 32 * plan.warps, 0, 0, 0, 0
     for node, product in zip(loop.products, plan.products, strict=True):
         columns, share = plan.made(node, product), sum(product.held) * size
         weights += weight_registers(node, plan, product, size)
+        buffer = max(buffer, columns * product.held[0] * size)
         if plan.wide:
             polled = product.polled * product.held[0] * size
             passing = max(passing, plan.rows * (columns + polled // 4) // threads)
@@ -175,7 +178,7 @@ def _fits(loop: GateLoop, plan: LoopPlan, device: Device, size: int) -> bool:
             kept += plan.cluster * TAGGED_SLOTS * 4 * plan.rows * columns
     has_registers = weights <= _WEIGHT_REGISTERS and passing <= 64 and spilled_registers(loop, plan, size) <= 64
     has_threads = plan.each <= (_MAX_EACH if plan.warps == 8 and not loop.has_sums else _MAX_EACH // 4)
-    return has_registers and has_threads and kept + max(buffer, 32 * KB) + 2 * KB <= device.shared_bytes
+    return has_registers and has_threads and kept + buffer + 2 * KB <= device.shared_bytes
 
 
 def _timed(loop: GateLoop, plan: LoopPlan, device: Device, size: int) -> LoopPlan:
