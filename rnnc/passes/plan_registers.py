@@ -176,7 +176,7 @@ def _fits(loop: GateLoop, plan: LoopPlan, device: Device, size: int) -> bool:
         if product.group > 1:
             passing = max(passing, 8 * columns // threads, product.group * product.gates * plan.each)
             kept += plan.cluster * TAGGED_SLOTS * 4 * plan.rows * columns
-    has_registers = weights <= _WEIGHT_REGISTERS and passing <= 64 and spilled_registers(loop, plan, size) <= 64
+    has_registers = weights <= _WEIGHT_REGISTERS and passing <= 64 and spilled_registers(loop, plan, size) <= 128
     has_threads = plan.each <= (_MAX_EACH if plan.warps == 8 and not loop.has_sums else _MAX_EACH // 4)
     return has_registers and has_threads and kept + buffer + 2 * KB <= device.shared_bytes
 
