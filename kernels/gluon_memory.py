@@ -43,7 +43,8 @@ def _poll_ptx(
     pause += f" setp.lt.u32 test, top, {delay}; @test bra.uni PAUSE;"
     lines = ["{ .reg .pred missing, waiting, test; .reg .u32 top, tries, other;"]
     lines += [f"mov.u32 ${word}, {f'${tag + count + word}' if resumes else 0};" for word in range(words)]
-    lines += [pause * bool(delay), f"mov.u32 tries, 0; mov.pred missing, {resumes - 1}; AGAIN: mov.u32 top, 0;"]
+    lines.append(pause if delay else "")
+    lines.append(f"mov.u32 tries, 0; mov.pred missing, {0 if resumes else -1}; AGAIN: mov.u32 top, 0;")
     tests = []
     for word in range(0, words, run // per_word):
         type, targets = _vector(word, run // per_word)

@@ -93,15 +93,16 @@ def from_words(words: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
     if words.dtype == gl.float32:
         return words
     elif gl.int1 == DTYPE:
-        return opaque_word(words) != 0
+        return _only_now(words) != 0
     elif run_of(words.type.layout, words.shape[1], DTYPE) > 1:
         return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [words], DTYPE.value, False, 2).to(gl.float32)
     else:
-        return opaque_word(words).to(gl.int16).to(DTYPE, bitcast=True).to(gl.float32)
+        return _only_now(words).to(gl.int16).to(DTYPE, bitcast=True).to(gl.float32)
 
 
 @gluon.jit
-def opaque_word(word: gl.tensor) -> gl.tensor:
+def _only_now(word: gl.tensor) -> gl.tensor:
+    """The same word. LLVM would otherwise narrow it right after its load."""
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [word], gl.int32, False, 1)
 
 

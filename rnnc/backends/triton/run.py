@@ -97,7 +97,8 @@ class _Planned:
         with checked_cache():
             binary = self.function.warmup(*arguments, grid=(programs, 1, 1), **kernel.options(self.persistent))
             if kernel.spare_bytes:
-                # Triton's own clusters share every tile. These programs are compiled alone and only launched together.
+                # Triton knows nothing of the rings in shared memory. Its own clusters share every tile, so these
+                # programs are compiled alone and only launched together.
                 binary, peers = copy(binary), kernel.peers or 1
                 shared = round_up(binary.metadata.shared, KB) + kernel.spare_bytes
                 binary.metadata = binary.metadata._replace(shared=shared)
