@@ -3,8 +3,10 @@
 import pytest
 import torch
 from support import assert_matches_float64, is_interpreted, run_python
+from test_plans import kernels
 
 from rnnc.passes import plan_registers
+from rnnc.passes.plan import TARGETS
 
 pytestmark = pytest.mark.gpu
 pytest.importorskip("triton")
@@ -101,6 +103,23 @@ def test_real_sizes(body, batch, length, dtype, form, triton_backend, tight_devi
 
 
 @compiles
+@pytest.mark.parametrize(
+    "body, batch, dtype, target",
+    [
+        ("basic_lstm(512)", 32, "float16", "cuda:90"),
+        ("basic_lstm(1070)", 30, "bfloat16", "cuda:90"),
+        ("gru(201, reset_after = true)", 90, "float32", "cuda:86"),
+    ],
+)
+def test_kernels_fit_their_gpu(body, batch, dtype, target):
+    from rnnc.backends.triton.build import build
+
+    for kernel in kernels(body, batch, dtype, target, gluon=True, training=True):
+        binary = build(kernel, TARGETS[target])
+        assert kernel.is_gluon and binary.spilled_bytes <= 32 and binary.shared_bytes <= TARGETS[target].shared_bytes
+
+
+@compiles
 @pytest.mark.parametrize("name", ["triton", "gluon"])
 @torch.no_grad()
 def test_tensors_may_start_anywhere(name, triton_backend):
@@ -117,10 +136,10 @@ def test_tensors_may_start_anywhere(name, triton_backend):
 def test_a_refused_cluster_leads_to_the_plain_loop(triton_backend, tight_device, monkeypatch):
     from rnnc.backends.triton import run
 
-    launch, kernels = run._Planned._launch, []
+    launch, tried = run._Planned._launch, []
 
     def refuse(planned, *arguments):
-        kernels.append((planned.kernel.is_gluon, planned.persistent))
+        tried.append((planned.kernel.is_gluon, planned.persistent))
         if planned.kernel.peers:
             raise RuntimeError(
                 "Triton Error [CUDA]: a kernel launch error has occurred due to cluster misconfiguration"
@@ -132,7 +151,7 @@ def test_a_refused_cluster_leads_to_the_plain_loop(triton_backend, tight_device,
     model = triton_backend.compile("input 3 basic_rnn(40)").half()
     model.backend = "gluon"
     assert_matches_float64(model, 2, 3, TOLERANCES[torch.float16])
-    assert kernels == [(True, True), (False, True)] * 2
+    assert tried == [(True, True), (False, True)] * 2
 
 
 @compiles
