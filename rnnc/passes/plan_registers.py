@@ -92,11 +92,13 @@ def _candidates(loop: GateLoop, batch: int, device: Device, size: int) -> Iterat
             blocks[node.type.width] = max(blocks[node.type.width], 16 // power_of_two(node.attrs[0].gates))
         outline = LoopPlan(1, parts, tuple(blocks.items()), warps, exchanges, by_heads=parts > 1 and not exchanges)
         outline = replace(outline, in_registers=True, cluster=cluster, wide=wide)
-        for boost in (1, 2, 4) if wide and (warps == 8 or not loop.has_sums) else ():  # 4 would spill
-            yield from _wide(loop, outline, boost, batch, device, size)
-        for copies, trades in () if wide else combinations((1, 2, 4, 8), (False, True)):
-            products = tuple(_narrow(node, loop, outline, min(copies, warps), trades, size) for node in loop.products)
-            yield from _with_rows(replace(outline, products=products), batch, device, 1, _NARROW_ROWS)
+        if not wide:
+            for copies, trades in combinations((1, 2, 4, 8), (False, True)):
+                products = tuple(_narrow(n, loop, outline, min(copies, warps), trades, size) for n in loop.products)
+                yield from _with_rows(replace(outline, products=products), batch, device, 1, _NARROW_ROWS)
+        elif warps == 8 or not loop.has_sums:  # with norms, 4 warps would spill
+            for boost in (1, 2, 4):
+                yield from _wide(loop, outline, boost, batch, device, size)
 
 
 def _with_rows(plan: LoopPlan, batch: int, device: Device, least: int, most: int) -> Iterator[LoopPlan]:

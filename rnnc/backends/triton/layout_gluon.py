@@ -8,9 +8,6 @@ from rnnc.backends.triton.layout import LINE, Layout, Region
 from rnnc.ir.graph import Node, locate
 from rnnc.passes.plan import OWN_SLOTS, TAGGED_SLOTS, power_of_two, round_up
 
-RINGS = ("wiped", "tagged", "own")
-"""16-bit values for other programs, float32 for them, and whatever stays in the program."""
-
 
 @dataclass(frozen=True)
 class Ring:
@@ -25,7 +22,7 @@ class Ring:
 
 @dataclass(frozen=True)
 class RingRegion(Region):
-    """At `offset` in each slot of a ring."""
+    """At `offset` in each slot of a ring: `wiped` or `tagged` for other programs' 16 bits or float32, or `own`."""
 
     ring: str
     size: int
@@ -48,7 +45,8 @@ class GluonLayout(Layout):
         for node in (node for phase in self.loop.phases for node in phase):
             if product := self.products.get(node):
                 skew = (product.own or plan.cluster) * LINE // 2 // size  # so that two rows are in different banks
-                yield node, "own" if product.own else RINGS[size == 4], product.depth + skew, size
+                ring = "own" if product.own else "tagged" if size == 4 else "wiped"
+                yield node, ring, product.depth + skew, size
             elif plan.exchanges:
                 yield node, "tagged", power_of_two(plan.parts) * (2 if node.op == "variance" else 1), 4
 
@@ -67,12 +65,11 @@ class GluonLayout(Layout):
     @cached_property
     def rings(self) -> dict[str, Ring]:
         """Those in one memory lie end to end."""
-        rings, start = {}, 0
-        for name, slots in zip(RINGS, (self.plan.slots, TAGGED_SLOTS, OWN_SLOTS), strict=True):
-            start = 0 if name == "own" and not self.plan.cluster else start
-            rings[name] = Ring(start, slots, _after([*self.regions.values(), *self.shares.values()], name, 0, 0).offset)
-            start = rings[name].end
-        return rings
+        regions = [*self.regions.values(), *self.shares.values()]
+        wiped = Ring(0, self.plan.slots, _filled(regions, "wiped"))
+        tagged = Ring(wiped.end, TAGGED_SLOTS, _filled(regions, "tagged"))
+        own = Ring(tagged.end if self.plan.cluster else 0, OWN_SLOTS, _filled(regions, "own"))
+        return {"wiped": wiped, "tagged": tagged, "own": own}
 
     @property
     def tile_bytes(self) -> int:
@@ -90,5 +87,10 @@ class GluonLayout(Layout):
         return (1, rows) if locate(matrix, 0, 0, rows, columns)[3] else (columns, 1)
 
 
+def _filled(regions: Iterable[RingRegion], ring: str) -> int:
+    """The bytes that these take in a slot of `ring`."""
+    return sum(region.size for region in set(regions) if region.ring == ring)
+
+
 def _after(others: Iterable[RingRegion], ring: str, depth: int, size: int) -> RingRegion:
-    return RingRegion(sum(other.size for other in set(others) if other.ring == ring), depth, ring, round_up(size, LINE))
+    return RingRegion(_filled(others, ring), depth, ring, round_up(size, LINE))
