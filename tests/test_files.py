@@ -4,6 +4,7 @@ import json
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
+from pkgutil import resolve_name
 
 import pytest
 import torch
@@ -144,6 +145,19 @@ def test_saves_at_the_same_time_leave_one_of_them_whole(tmp_path):
             list(pool.map(lambda model: model.save(tmp_path / "m.rnnc"), models))
             stored = next(rnnc.load(tmp_path / "m.rnnc").parameters())
             assert any(torch.equal(stored, next(model.parameters())) for model in models)
+
+
+@pytest.mark.parametrize("moment", ["rnnc.runtime.artifact._verified", "rnnc.runtime.loading.load_file"])
+def test_a_load_that_a_save_overtakes_gives_the_new_model(moment, saved, monkeypatch):
+    newer, real = rnnc.load(ROOT / "specs" / "custom_cell.rnn"), resolve_name(moment)
+
+    def save_first(*arguments):
+        monkeypatch.undo()
+        newer.save(saved[1])
+        return real(*arguments)
+
+    monkeypatch.setattr(moment, save_first)
+    assert_holds(saved[1], newer)
 
 
 @pytest.mark.parametrize("writes", range(3))

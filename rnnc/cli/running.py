@@ -114,12 +114,14 @@ def load_model(
     from rnnc.interop.weights import weights_for
     from rnnc.runtime.model import Model
 
-    stored = artifact.open_path(spec)
-    network, weights = stored.check(model, parse_settings(settings)), weights or stored.weights
-    module = Model(network, weights_for(network, weights) if weights else None, backend, precision)
+    def read(stored: artifact.Stored) -> tuple[Model, bool]:
+        network, file = stored.check(model, parse_settings(settings)), weights or stored.weights
+        return Model(network, weights_for(network, file) if file else None, backend, precision), file is not None
+
+    module, has_weights = artifact.read_path(spec, read)
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
     try:
-        return module.to(device, getattr(torch, dtype) if dtype else None), weights is not None
+        return module.to(device, getattr(torch, dtype) if dtype else None), has_weights
     except (RuntimeError, AssertionError) as error:  # a build without CUDA asserts
         raise BackendError(f"cannot use the device {device!r}: {error}") from None
 

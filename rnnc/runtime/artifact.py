@@ -11,11 +11,11 @@ import json
 import os
 import re
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from rnnc.errors import FileError
 from rnnc.ir.network import Network
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 FORMAT = 1
 MANIFEST, _LOCK = "manifest.json", ".lock"
 _OURS = re.compile(r"(spec|weights)-[0-9a-f]{16}\.(rnn|safetensors)|\.partial-[0-9a-f]{32}")
+_Read = TypeVar("_Read")
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,34 @@ class Stored:
         return check(self.source, model or self.model, {**stored, **options})
 
 
-def open_path(path: str | os.PathLike[str]) -> Stored:
+def read_path(path: str | os.PathLike[str], read: Callable[[Stored], _Read]) -> _Read:
+    """What `read` makes of the opened path. It starts over if a save clears the files away meanwhile.
+
+    Readers take no lock, since they may have no right to write to the folder.
+    """
     path = Path(path)
+    while True:
+        before = _last_saved(path)
+        try:
+            return read(_open(path))
+        except FileError:
+            if _last_saved(path) == before:
+                raise
+
+
+def open_path(path: str | os.PathLike[str]) -> Stored:
+    return read_path(path, lambda stored: stored)
+
+
+def _last_saved(folder: Path) -> tuple[int, int] | None:
+    try:
+        status = (folder / MANIFEST).stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns
+
+
+def _open(path: Path) -> Stored:
     if not os.path.isdir(path):
         return Stored(read_source(path))
     manifest = _read_manifest(path)

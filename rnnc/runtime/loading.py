@@ -12,7 +12,7 @@ from torch import Tensor
 from rnnc.errors import FileError, InputTypeError
 from rnnc.ir.network import Network
 from rnnc.language import check, source_of
-from rnnc.runtime.artifact import open_path
+from rnnc.runtime.artifact import Stored, read_path
 from rnnc.runtime.model import Model
 
 _DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
@@ -33,10 +33,13 @@ def load(
 
     >>> tagger = rnnc.load("tagger.rnn", vocab=5000)
     """
-    stored = open_path(path)
-    network = stored.check(model, options)
-    weights = fitted(read_weights(stored.weights), network, stored.weights) if stored.weights else None
-    return Model(network, weights, backend, precision)
+
+    def read(stored: Stored) -> Model:
+        network = stored.check(model, options)
+        weights = fitted(read_weights(stored.weights), network, stored.weights) if stored.weights else None
+        return Model(network, weights, backend, precision)
+
+    return read_path(path, read)
 
 
 def compile(
@@ -55,7 +58,7 @@ def read_weights(path: Path) -> dict[str, Tensor]:
     try:
         # Copies, so that the model does not depend on a file that a later save removes.
         return {name: value.clone() for name, value in load_file(path).items()}
-    except (OSError, SafetensorError) as error:
+    except (OSError, SafetensorError, RuntimeError) as error:  # torch opens the file too, and raises the last
         raise FileError(f"cannot read {path} as safetensors: {error}") from None
 
 
