@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from rnnc.errors import InputError
 from rnnc.language import check, source_of
+from rnnc.runtime.arguments import moved
 from rnnc.runtime.engine import Bound, Engine
 from rnnc.runtime.weights import attributes
 
@@ -47,7 +48,7 @@ class _Compiled(nn.RNNBase):
         states = None if hx is None else list(hx) if self.mode == "LSTM" else [hx]
         if isinstance(input, PackedSequence):
             mask = input.batch_sizes[:, None] > torch.arange(int(input.batch_sizes[0]), device="cpu")
-            places = mask.flatten().nonzero()[:, 0].to(input.data.device)
+            places = moved(mask.flatten().nonzero()[:, 0], input.data.device)
             x = input.data.new_zeros(mask.numel(), *input.data.shape[1:]).index_copy(0, places, input.data)
             x, states = x.unflatten(0, mask.shape), _reordered(states, input.sorted_indices)
         elif is_unbatched := input.dim() == 2:

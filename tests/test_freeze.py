@@ -36,6 +36,23 @@ def test_serving_gives_the_same_results(body, frozen, backend):
         assert_near(model.step(x_t, state), exact.step(to_exact(x_t), to_exact(state)), 1e-5)
 
 
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("order", ["", "time_major"])
+@torch.no_grad()
+def test_the_short_cut_takes_masks_however_they_lie(order, frozen, backend, monkeypatch):
+    model = backend.compile(f"input 3 {order}  dense(4)  bidirectional(merge = concat) {{ gru(5) }}  last")
+    exact, x = exact_copy(model), backend.randn(4, 3, 3)
+    model = model.freeze() if frozen else model
+    flags = torch.rand(6, 8, device=backend.device) < 0.6
+    for mask in flags[:4, :3].clone(), flags[1:4, 2:6].t(), flags[0, :3].expand(4, 3):
+        padded = torch.where(mask[..., None], x, torch.nan).contiguous()
+        want = exact(to_exact(x), mask=mask.cpu())
+        with monkeypatch.context() as patch:
+            if backend.name != "torch":
+                patch.setattr(model._flow, "run", None)  # the general path
+            assert_near(model(padded, mask=mask), want, 1e-5)
+
+
 def test_a_frozen_model_packs_once(backend, monkeypatch):
     if backend.name == "torch":
         pytest.skip("it packs nothing")

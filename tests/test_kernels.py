@@ -145,6 +145,21 @@ def test_cuda_graph_replays_with_changed_inputs(name, triton_backend):
         assert_near(captured, results, 1e-6)
 
 
+@needs_cuda
+def test_lengths_on_the_host_are_read_at_once_without_waiting_for_the_gpu(triton_backend):
+    model, x = triton_backend.compile("input 8 gru(32)"), triton_backend.randn(3, 5, 8)
+    lengths = torch.tensor([5, 0, 2]).pin_memory()
+    want = model(x, lengths.cuda())
+    torch.cuda._sleep(10**8)  # so that a late read would see the change below
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        got = model(x, lengths)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    lengths.fill_(1)
+    assert_near(got, want, 0)
+
+
 def test_tuning_is_remembered(triton_backend, tight_device, cli, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(

@@ -37,6 +37,14 @@ def as_tensor(value: Any, name: str) -> Tensor:
     raise InputTypeError(f"{name} must be a tensor or a NumPy array, but it is a {type(value).__name__}")
 
 
+def moved(tensor: Tensor, device: torch.device) -> Tensor:
+    """`tensor.to(device)`, which from the host to a GPU would wait for all earlier work there."""
+    if not tensor.is_cpu or device.type != "cuda" or torch.compiler.is_compiling():
+        return tensor.to(device)
+    # A clone is never pinned, so it has been read by the time that this returns, and the caller may change its own.
+    return tensor.clone().to(device, non_blocking=True)
+
+
 def floats(value: Any, name: str, device: torch.device, dtype: torch.dtype) -> Tensor:
     """A tensor has to match the model, as anywhere in PyTorch. An array is converted."""
     if not isinstance(value, Tensor):
@@ -66,7 +74,7 @@ def check_range(values: Tensor, high: int, what: str) -> None:
     """Require 0 <= values <= high. On a GPU the device asserts it, because looking would stall the host."""
     if torch.compiler.is_compiling() or not values.is_cpu:
         values = values if torch.compiler.is_compiling() else torch.func.debug_unwrap(values)
-        torch._assert_async(((values >= 0) & (values <= high)).all(), f"{what} is out of range")
+        torch._assert_async((values.clamp(0, high) == values).all(), f"{what} is out of range")
     elif values.numel():
         least, most = map(int, torch.func.debug_unwrap(values).aminmax())
         if least < 0 or most > high:
@@ -79,7 +87,7 @@ def flags(value: Any, name: str, shape: tuple[int, ...], device: torch.device) -
         raise InputTypeError(f"{name} must be torch.bool, but it is {tensor.dtype}")
     if tensor.shape != shape:
         raise InputError(f"{name} must have shape {list(shape)}, but it has {list(tensor.shape)}")
-    return tensor.to(device)
+    return moved(tensor, device)
 
 
 def live_steps(sequence_length: Any, mask: Any, x: Tensor, time_axis: int) -> Tensor | None:
@@ -93,7 +101,7 @@ def live_steps(sequence_length: Any, mask: Any, x: Tensor, time_axis: int) -> Te
         raise InputError(f"sequence_length must have shape [{batch}], but it has {list(lengths.shape)}")
     check_range(lengths, length, "each sequence_length")
     steps = torch.arange(length, device=x.device)
-    return steps.unsqueeze(1 - time_axis) < lengths.to(x.device).unsqueeze(time_axis)
+    return steps.unsqueeze(1 - time_axis) < moved(lengths, x.device).unsqueeze(time_axis)
 
 
 def _check_shape(x: Tensor, axes: tuple[str, ...], fits: bool) -> Tensor:
@@ -111,7 +119,7 @@ def token_ids(value: Any, axes: tuple[str, ...], device: torch.device) -> Tensor
     ids = integers(value, "the input (token ids)")
     if isinstance(value, Tensor) and ids.device != device:
         raise InputTypeError(f"the input must be on {device} like the model, but it is on {ids.device}")
-    return _check_shape(ids.to(device), axes, True)
+    return _check_shape(moved(ids, device), axes, True)
 
 
 def state_leaves(state: Any, name: str, layout: StateLayout, batch: int, like: Tensor) -> list[Tensor | None]:

@@ -18,7 +18,7 @@ from rnnc.runtime import arguments
 from rnnc.runtime.autograd import is_transformed
 from rnnc.runtime.dataflow import Dataflow
 from rnnc.runtime.explain import explain_call
-from rnnc.runtime.express import MAX_STAGES, Express
+from rnnc.runtime.express import MAX_STAGES, Express, Kind
 from rnnc.runtime.express_gpu import gpu_express
 from rnnc.runtime.stages import Context
 
@@ -53,11 +53,12 @@ class Engine:
         self, bound: Bound, inputs: Any, sequence_length: Any, state: Any, mask: Any, reset: Any, all_states: bool
     ) -> tuple[Any, Any]:
         flow = self.flow
-        if sequence_length is None and mask is None and reset is None and not all_states:
-            if results := self._short_cut(bound, False, inputs, state):
-                return results
-        elif state is None and _looks_like_state(sequence_length):
+        if state is None and sequence_length is not None and _looks_like_state(sequence_length):
             raise InputTypeError("the second argument is sequence_length: pass a state as `initial_state=...`")
+        if reset is None and not all_states:
+            kind: Kind = "full" if sequence_length is None and mask is None else "ragged"
+            if results := self._short_cut(bound, kind, inputs, state, sequence_length, mask):
+                return results
         x = self._input(inputs, bound.weights, self._axes)
         live = arguments.live_steps(sequence_length, mask, x, flow.time_axis)
         reset = None if reset is None else arguments.flags(reset, "reset", tuple(x.shape[:2]), x.device)
@@ -69,7 +70,7 @@ class Engine:
         flow = self.flow
         if flow.backward_paths:
             raise InputError(f"step() cannot run {flow.backward_paths[0]}, which reads the sequence backward")
-        if reset is None and (results := self._short_cut(bound, True, inputs, state)):
+        if reset is None and (results := self._short_cut(bound, "step", inputs, state, None, None)):
             return results
         x = self._input(inputs, bound.weights, ("B",))
         if reset is not None:
@@ -84,13 +85,15 @@ class Engine:
         live = arguments.live_steps(sequence_length, mask, x, self.flow.time_axis)
         return explain_call(self.flow, x, bound.context([], live, reset))
 
-    def _short_cut(self, bound: Bound, one_step: bool, inputs: Any, state: Any) -> tuple[Any, Any] | None:
+    def _short_cut(
+        self, bound: Bound, kind: Kind, inputs: Any, state: Any, lengths: Any, mask: Any
+    ) -> tuple[Any, Any] | None:
         weights, packed = bound.weights, bound.packed
         if not weights or (bound.training and self.flow.is_noisy):
             return None
         if torch.compiler.is_compiling() or torch._C._is_any_autocast_enabled() or is_transformed():
             return None
-        key: tuple[object, ...] = one_step, bound.backend, bound.precision
+        key: tuple[object, ...] = kind, bound.backend, bound.precision
         if packed is None:
             if torch.is_grad_enabled() or not all(map(is_plain, weights)):
                 return None
@@ -98,10 +101,10 @@ class Engine:
             weights = [weight.contiguous() for weight in weights]
         built = self._express if packed is None else packed
         if (express := built.get(key, False)) is False:
-            express = built[key] = self._build_short_cut(bound, one_step)
-        return express(inputs, state, weights) if express else None
+            express = built[key] = self._build_short_cut(bound, kind)
+        return express(inputs, state, weights, lengths, mask) if express else None
 
-    def _build_short_cut(self, bound: Bound, one_step: bool) -> Express | None:
+    def _build_short_cut(self, bound: Bound, kind: Kind) -> Express | None:
         like, flow = bound.weights[0], self.flow
         if len(flow.stages) > MAX_STAGES or not like.is_floating_point() or not all(map(is_plain, bound.weights)):
             return None
@@ -109,10 +112,10 @@ class Engine:
         if backend == "cpu":
             from rnnc.runtime.express_cpu import cpu_express
 
-            return cpu_express(flow, one_step, None if bound.packed is None else bound.weights)
+            return cpu_express(flow, kind, None if bound.packed is None else bound.weights)
         if backend == "torch":
             return None
-        return gpu_express(flow, one_step, like, bound.backend, bound.precision, bound.packed)
+        return gpu_express(flow, kind, like, bound.backend, bound.precision, bound.packed)
 
     def _input(self, inputs: Any, weights: list[Tensor], axes: tuple[str, ...]) -> Tensor:
         like = weights[0] if weights else arguments.as_tensor(inputs, "the input")

@@ -8,19 +8,24 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from rnnc.backends.runner import is_plain
 from rnnc.backends.source import indent, load, tuple_of
 from rnnc.ir import network as ir
+from rnnc.runtime.arguments import live_steps
 from rnnc.runtime.dataflow import Dataflow
+from rnnc.runtime.recurrence import Call, Recurrence, compiled
 from rnnc.runtime.stages import Context, Scans
 from rnnc.runtime.state import StateLayout
 
-Express = Callable[[Any, Any, list[Tensor]], tuple[Any, Any] | None]
-"""(input, state, weights) -> (outputs, state)"""
+Express = Callable[[Any, Any, list[Tensor], Any, Any], tuple[Any, Any] | None]
+"""(input, state, weights, sequence_length, mask) -> (outputs, state)"""
+Kind = Literal["step", "full", "ragged"]
+"""One step, or sequences without or with lengths or a mask."""
 
 MAX_STAGES = 200
 """Python takes quadratic time to compile a much longer function."""
@@ -33,6 +38,10 @@ def _unfit(name: str, elsewhere: str, dtype: str = "dtype") -> str:
     return f"{is_other} or not {name}.is_contiguous() or {name}.requires_grad or {is_lazy}"
 
 
+def recurrence_for(stage: Scans, kind: Kind, backend: str, precision: str) -> Recurrence:
+    return compiled(Call(stage.digest, backend, precision, kind == "ragged", False, False, False, ()))
+
+
 class ExpressWriter(ABC):
     """All but the recurrent layers, which each kind of device runs in its own way."""
 
@@ -43,17 +52,18 @@ class ExpressWriter(ABC):
     present: str
     """How `initial{n}` holds a state."""
 
-    def __init__(self, flow: Dataflow, one_step: bool, dtype: torch.dtype) -> None:
-        self.flow, self.one_step = flow, one_step
+    def __init__(self, flow: Dataflow, kind: Kind, dtype: torch.dtype) -> None:
+        self.flow, self.kind, self.one_step = flow, kind, kind == "step"
         self.objects: list[object] = [dtype]
 
     def function(self) -> Express:
-        body = [*self._check_input(), *self._check_state(), *self._stages()]
+        body = [*self._check_input(), *self._check_state(), *self._live(), *self._stages()]
         outputs = ", ".join(f"v{slot}" for slot in self.flow.outputs)
         finals = (f"final{n}" for n in range(len(self.flow.state.widths)))
         body.append(f"return ({outputs}), {self._nested(self.flow.state, finals)}")
         names = ", ".join(["dtype", *(f"object{n}" for n in range(1, len(self.objects)))])
-        lines = [f"def make({names}):", *indent(["def run(v0, state, weights):", *indent(body), "return run"])]
+        inner = ["def run(v0, state, weights, lengths, mask):", *indent(body), "return run"]
+        lines = [f"def make({names}):", *indent(inner)]
         run: Express = load("\n".join(["from torch import Tensor, int64", self.imports, *lines]))["make"](*self.objects)
         return run
 
@@ -78,6 +88,12 @@ class ExpressWriter(ABC):
         yield "else:"
         yield from indent(self._unpack(self.flow.state, "state", iter(range(count))))
 
+    def _live(self) -> Iterator[str]:
+        if self.kind == "ragged":
+            yield f"live = {self._object(live_steps)}(lengths, mask, v0, {self.flow.time_axis})"
+            yield f"if not {self._object(is_plain)}(live): return None"
+            yield "live = live.contiguous()"
+
     def _unpack(self, layout: StateLayout, name: str, numbers: Iterator[int]) -> Iterator[str]:
         if layout.children is None:
             yield f"if {_unfit(name, self.elsewhere)} or {name}.shape != (batch, {layout.tree}): return None"
@@ -97,7 +113,8 @@ class ExpressWriter(ABC):
 
     def _stages(self) -> Iterator[str]:
         if not all(isinstance(stage, Scans) for stage in self.flow.stages):
-            yield f"context = {self._object(Context)}(weights, [], None, None, False, False, 'auto', 'auto')"
+            live = "live" if self.kind == "ragged" else None
+            yield f"context = {self._object(Context)}(weights, [], {live}, None, False, False, 'auto', 'auto')"
         for stage, (sources, targets, spent) in zip(self.flow.stages, self.flow.wiring, strict=True):
             if isinstance(stage, Scans):
                 yield from self._scans(stage, sources, targets)
@@ -110,4 +127,4 @@ class ExpressWriter(ABC):
 
     @abstractmethod
     def _scans(self, stage: Scans, sources: list[int], targets: list[int]) -> Iterator[str]:
-        """Statements that read `v{source}` and `initial{n}`, and make `v{target}` and `final{n}`."""
+        """Statements that read `v{source}`, `initial{n}` and any `live`, and make `v{target}` and `final{n}`."""

@@ -6,24 +6,23 @@ import torch
 from torch import Tensor
 
 from rnnc.backends.cpu.run import CpuRunner, NativeLoop
-from rnnc.ir.step import INPUT, OUTPUT, weight_key
+from rnnc.ir.step import INPUT, LIVE, OUTPUT, weight_key
 from rnnc.runtime.dataflow import Dataflow
-from rnnc.runtime.express import Express, ExpressWriter
-from rnnc.runtime.recurrence import Call, compiled
+from rnnc.runtime.express import Express, ExpressWriter, Kind, recurrence_for
 from rnnc.runtime.stages import Scans
 
 
-def cpu_express(flow: Dataflow, one_step: bool, frozen: list[Tensor] | None) -> Express | None:
+def cpu_express(flow: Dataflow, kind: Kind, frozen: list[Tensor] | None) -> Express | None:
     """With `frozen` weights, they are packed now. None if some layer needs PyTorch around its loop."""
     loops = {}
     for stage in flow.stages:
         if isinstance(stage, Scans):
-            runners = compiled(Call(stage.digest, "cpu", "auto", False, False, False, False, ())).forward.runners
+            runners = recurrence_for(stage, kind, "cpu", "auto").forward.runners
             runner, _ = runners.get("cpu", "auto", torch.empty((1, 1), dtype=torch.float32, device="cpu"))
             if not isinstance(runner, CpuRunner) or not all(map(_is_all_native, runner.loops)):
                 return None
             loops[stage] = runner.loops
-    return _Writer(flow, loops, one_step, frozen).function()
+    return _Writer(flow, loops, kind, frozen).function()
 
 
 def _is_all_native(loop: NativeLoop) -> bool:
@@ -37,10 +36,8 @@ class _Writer(ExpressWriter):
     imports = "from torch import get_num_threads\nfrom rnnc.backends.cpu.buffers import empty_strided as empty, fresh"
     elsewhere, absent, present = "not {}.is_cpu", "0", "{}.data_ptr()"
 
-    def __init__(
-        self, flow: Dataflow, loops: dict[Scans, list[NativeLoop]], one_step: bool, frozen: list[Tensor] | None
-    ):
-        super().__init__(flow, one_step, torch.float32)
+    def __init__(self, flow: Dataflow, loops: dict[Scans, list[NativeLoop]], kind: Kind, frozen: list[Tensor] | None):
+        super().__init__(flow, kind, torch.float32)
         self.loops, self.frozen = loops, frozen
 
     def _scans(self, stage: Scans, sources: list[int], targets: list[int]) -> Iterator[str]:
@@ -57,11 +54,12 @@ class _Writer(ExpressWriter):
             yield f"v{target} = fresh(shape[0], shape[1], {width})"
         for n, size in zip(states, loop.state_widths, strict=True):
             yield f"final{n} = empty((batch, {size}), ({size}, 1), dtype)"
+        sequences = {INPUT: f"v{source}.data_ptr()", LIVE: "live.data_ptr()"}
         weight, packed = "weights[{}].data_ptr()", 0
         if self.frozen is not None:
-            tensor = loop.pack([None if key == INPUT else self.frozen[positions[key]] for key in keys])
+            tensor = loop.pack([None if key in sequences else self.frozen[positions[key]] for key in keys])
             weight, packed = "0", f"{self._object(tensor)}.data_ptr()"  # type: ignore[assignment]
-        pointers = [f"v{source}.data_ptr()" if key == INPUT else weight.format(positions[key]) for key in keys]
+        pointers = [sequences.get(key) or weight.format(positions[key]) for key in keys]
         pointers += [
             *(f"initial{n}" for n in states),
             f"v{target}.data_ptr()",

@@ -10,22 +10,21 @@ from rnnc.backends.runner import Packed, Runner
 from rnnc.backends.select import Runners
 from rnnc.backends.source import tuple_of
 from rnnc.runtime.dataflow import Dataflow
-from rnnc.runtime.express import Express, ExpressWriter
-from rnnc.runtime.recurrence import Call, compiled
+from rnnc.runtime.express import Express, ExpressWriter, Kind, recurrence_for
 from rnnc.runtime.stages import Scans
 
 
-def gpu_express(flow: Dataflow, one_step: bool, like: Tensor, backend: str, precision: str, packed: Packed) -> Express:
+def gpu_express(flow: Dataflow, kind: Kind, like: Tensor, backend: str, precision: str, packed: Packed) -> Express:
     """For weights with the device and dtype of `like`."""
-    return _Writer(flow, one_step, like, backend, precision, packed).function()
+    return _Writer(flow, kind, like, backend, precision, packed).function()
 
 
 class _Writer(ExpressWriter):
     imports = "from rnnc.backends.select import uses_tf32"
     absent, present = "None", "{}"
 
-    def __init__(self, flow: Dataflow, one_step: bool, like: Tensor, backend: str, precision: str, packed: Packed):
-        super().__init__(flow, one_step, like.dtype)
+    def __init__(self, flow: Dataflow, kind: Kind, like: Tensor, backend: str, precision: str, packed: Packed):
+        super().__init__(flow, kind, like.dtype)
         self.device, self.backend, self.precision, self.packed = like.device, backend, precision, packed
         self.elsewhere, self.dtype = f"{{}}.device != {self._object(like.device)}", like.dtype
 
@@ -33,18 +32,22 @@ class _Writer(ExpressWriter):
         yield from super()._check_input()
         yield f"tf32 = uses_tf32({self.precision!r}, dtype)"
 
+    def _live(self) -> Iterator[str]:
+        yield from super()._live()
+        yield from ["flags = live.unsqueeze(2)"] * (self.kind == "ragged")
+
     def _runner(self, runners: Runners, batch: int, tf32: bool) -> Runner:
         like = torch.empty((batch, 1) if self.flow.time_axis else (1, batch), dtype=self.dtype, device=self.device)
         return runners.get(self.backend, self.precision, like)[0]
 
     def _scans(self, stage: Scans, sources: list[int], targets: list[int]) -> Iterator[str]:
-        wired = compiled(Call(stage.digest, self.backend, self.precision, False, False, False, False, ())).forward
+        wired = recurrence_for(stage, self.kind, self.backend, self.precision).forward
         inputs, outputs = [], []
         for source, target, states, weights in zip(sources, targets, stage.states, stage.weights, strict=True):
             if self.one_step:
                 yield f"x{source} = v{source}.unsqueeze({stage.time_axis})"
-            inputs += [f"{'x' if self.one_step else 'v'}{source}", *(f"initial{n}" for n in states)]
-            inputs += [f"weights[{position}]" for position in weights]
+            inputs += [f"{'x' if self.one_step else 'v'}{source}", *["flags"] * (self.kind == "ragged")]
+            inputs += [*(f"initial{n}" for n in states), *(f"weights[{position}]" for position in weights)]
             outputs += [f"v{target}", *(f"final{n}" for n in states)]
         runner = self._object(cache(partial(self._runner, wired.runners)))
         packed = self._object(None if self.packed is None else self.packed.setdefault(stage, {}))
