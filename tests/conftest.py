@@ -34,6 +34,11 @@ def pytest_collect_file(parent, file_path):
     )
 
 
+def pytest_itemcollected(item):
+    if "triton_backend" in getattr(item, "fixturenames", ()):
+        item.add_marker("gpu")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and find_spec("triton") is None:
         pytest.skip("Triton is not installed")

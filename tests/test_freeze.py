@@ -105,7 +105,6 @@ def test_the_short_cut_still_explains_bad_arguments():
             model.step(*arguments)
 
 
-@pytest.mark.gpu
 def test_the_short_cut_follows_the_batch_the_weights_and_their_dtype(triton_backend):
     model = triton_backend.compile("input 3  gru(4, reset_after = true) basic_lstm(2)")
     for batch, dtype, tolerance in [(2, torch.float32, 1e-5), (5, torch.float32, 1e-5), (5, torch.float16, 3e-3)]:

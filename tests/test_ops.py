@@ -60,7 +60,7 @@ def test_derivative_matches_finite_differences(name):
 
 def test_only_derivatives_and_comparisons_lack_a_derivative():
     lacking = {name for name, op in OPS.items() if not op.vjp}
-    assert lacking == {"less", "total", "outer", "diagonal_blocks"}
+    assert lacking == {"less", "total", "outer", "outers", "diagonal_blocks"}
 
 
 EXPECTED = {

@@ -52,8 +52,12 @@ def _spell_slice(node: Node) -> str:
     return f"{{0}}[{'' if axis == ROWS else '..., '}{start}:{stop}]"
 
 
+def _places(node: Node) -> str:
+    return ", ".join(f"{{{n}}}" for n in range(len(node.args)))
+
+
 def _spell_concat(node: Node) -> str:
-    return f"torch.cat(({', '.join(f'{{{n}}}' for n in range(len(node.args)))}), {node.attrs[0]})"
+    return f"torch.cat(({_places(node)}), {node.attrs[0]})"
 
 
 def _spell_spread(node: Node) -> str:
@@ -119,10 +123,11 @@ _TABLE = [
         vjp=lambda g, out, w: [g.diagonal_blocks(*out.attrs)],
     ),
     Op("transpose", "torch.t({0})", vjp=lambda g, out, w: [g.transpose()]),
-    # Only derivatives hold these three, and second derivatives are left to PyTorch.
+    # Only derivatives hold these four, and second derivatives are left to PyTorch.
     Op("diagonal_blocks", lambda node: f"diagonal_blocks({{0}}, {node.attrs[0]})"),
     Op("total", "torch.sum(torch.flatten({0}, 0, -2), 0)", collective=True),
     Op("outer", "outer({0}, {1}, like)", collective=True),
+    Op("outers", lambda node: f"outers(outer, like, {_places(node)})", collective=True),
 ]
 OPS = {op.name: op for op in _TABLE}
 

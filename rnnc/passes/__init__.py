@@ -10,6 +10,7 @@ from rnnc.passes.fuse_gates import fuse_gates
 from rnnc.passes.hoist import hoist
 from rnnc.passes.mask_steps import mask_steps
 from rnnc.passes.settle_noise import settle_noise
+from rnnc.passes.stack_outers import stack_outers
 
 Observer = Callable[[str, Step | Program], None]
 
@@ -38,7 +39,8 @@ def lower(step: Step, variant: Variant, observe: Observer = lambda name, ir: Non
     if variant.gradients is not None:
         step, derivative = differentiate(step, variant.gradients)
         observe("differentiate", derivative)
-        backward = hoist(accumulate_totals(derivative))  # the same pass moves the weight gradients out of this loop
+        derivative = stack_outers(accumulate_totals(derivative))
+        backward = hoist(derivative)  # the same pass moves the weight gradients out of this loop
     forward = hoist(step)
     observe("hoist", forward)
     if backward:

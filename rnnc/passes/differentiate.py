@@ -34,8 +34,9 @@ def differentiate(step: Step, wanted: frozenset[str]) -> tuple[Step, Step]:
     new = rewrite([*(state.value for state in derivative.states), *derivative.roots], graph, rule, keys.__contains__)
     wide = frozenset(keys[node] for node, is_wide in saved.items() if is_wide)
     states = tuple(State(new[state.value], new[state.next]) for state in derivative.states)
+    forward = replace(step, results=step.results | {key: node for node, key in keys.items()}, wide=wide)
     return (
-        replace(step, results=step.results | {key: node for node, key in keys.items()}, wide=wide),
+        padding.without_spare_guards(forward) if wanted else forward,  # else PyTorch differentiates it, and needs all
         Step(states, {key: new[node] for key, node in derivative.results.items()}, wide=wide),
     )
 
@@ -65,6 +66,19 @@ class _Padding:
 
     def simplify(self, node: Node) -> Node:
         return node.args[1] if node.op == "select" and self.is_zeroed(node) and self.is_zeroed(node.args[1]) else node
+
+    def without_spare_guards(self, step: Step) -> Step:
+        """An input product may see padding unless the derivative took it for zero. That saves a pass over the input."""
+        if self.live is None:
+            return step
+        recurrent = step.recurrent()
+
+        def rule(node: Node, args: list[Node]) -> Node | None:
+            if node.op != "matmul" or node in recurrent or node in self._zeroed:
+                return None
+            return args[0].args[1] @ args[1] if args[0].op == "select" and self.is_zeroed(args[0]) else None
+
+        return step.rewritten(rule)
 
 
 def _derivative(step: Step, wanted: frozenset[str], padding: _Padding) -> Step:

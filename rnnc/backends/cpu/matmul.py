@@ -112,10 +112,10 @@ def _native(machine: Machine, vectors: int) -> Native:
     return compile_function(module_text(machine, vectors, has_thread_pool()), machine, "matmul")
 
 
-def _multiply(left: Tensor, right: Tensor, shape: tuple[int, ...]) -> Tensor:
+def _multiply(left: Tensor, right: Tensor, out: Tensor) -> Tensor:
     (rows, depth), columns = left.shape, right.shape[1]
     right = right if 1 in right.stride() else right.contiguous()
-    transposed, out = right.stride(1) != 1, left.new_empty(shape)
+    transposed = right.stride(1) != 1
     threads = max(1, min(torch.get_num_threads(), rows * depth * columns // _WORK_PER_THREAD))
     operands = (left.data_ptr(), *left.stride(), right.data_ptr(), right.stride(int(transposed)), transposed)
     machine = machines.host()
@@ -136,11 +136,12 @@ def matmul(vectors: Tensor, matrix: Tensor) -> Tensor:
     depth, columns = matrix.shape
     if not _is_worth_it(vectors.numel() // depth, depth, columns):
         return support.matmul(vectors, matrix)
-    return _multiply(vectors.reshape(-1, depth), matrix, (*vectors.shape[:-1], columns))
+    return _multiply(vectors.reshape(-1, depth), matrix, vectors.new_empty((*vectors.shape[:-1], columns)))
 
 
-def outer(left: Tensor, right: Tensor, like: Tensor) -> Tensor:
+def outer(left: Tensor, right: Tensor, like: Tensor, out: Tensor | None = None) -> Tensor:
     rows, columns = left.shape[-1], right.shape[-1]
     if not _is_worth_it(rows, left.numel() // rows, columns):
-        return support.outer(left, right, like)
-    return _multiply(left.reshape(-1, rows).t(), right.reshape(-1, columns), (rows, columns))
+        return support.outer(left, right, like, out)
+    out = left.new_empty((rows, columns)) if out is None else out
+    return _multiply(left.reshape(-1, rows).t(), right.reshape(-1, columns), out)

@@ -1,5 +1,7 @@
 """Functions that generated PyTorch code calls."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -13,8 +15,18 @@ def matmul(vectors: Tensor, matrix: Tensor) -> Tensor:
     return cast(vectors, matrix.dtype) @ matrix
 
 
-def outer(left: Tensor, right: Tensor, like: Tensor) -> Tensor:
-    return cast(left, like.dtype).flatten(0, -2).t() @ cast(right, like.dtype).flatten(0, -2)
+def outer(left: Tensor, right: Tensor, like: Tensor, out: Tensor | None = None) -> Tensor:
+    return torch.mm(cast(left, like.dtype).flatten(0, -2).t(), cast(right, like.dtype).flatten(0, -2), out=out)
+
+
+def outers(outer: Callable[..., Tensor], like: Tensor, *operands: Tensor) -> Tensor:
+    """The `outer` of each operand with the last one, one below the other."""
+    *lefts, right = operands
+    heights = [left.shape[-1] for left in lefts]
+    whole = right.new_empty((sum(heights), right.shape[-1]), dtype=like.dtype)
+    for left, part in zip(lefts, whole.split_with_sizes(heights), strict=True):
+        outer(left, right, like, part)
+    return whole
 
 
 def variance(x: Tensor) -> Tensor:

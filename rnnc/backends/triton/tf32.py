@@ -38,12 +38,11 @@ def _operand(matrix: Tensor) -> tuple[Tensor, int, int]:
     return matrix.contiguous(), _AS_IT_IS, columns
 
 
-def _multiply(left: Tensor, right: Tensor, shape: tuple[int, ...]) -> Tensor:
+def _multiply(left: Tensor, right: Tensor, out: Tensor) -> Tensor:
     (rows, depth), columns = left.shape, right.shape[1]
     if max(rows, depth) >= 2**31:
         raise BackendError("cuBLAS takes fewer than 2^31 rows times steps")
     (a, a_operation, a_distance), (b, b_operation, b_distance) = _operand(right), _operand(left)
-    out = right.new_empty(shape)
     with torch.cuda.device_of(out):
         status = _gemm()(
             torch.cuda.current_blas_handle(),  # with the current stream and its workspace
@@ -59,9 +58,10 @@ def _multiply(left: Tensor, right: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 def matmul(vectors: Tensor, matrix: Tensor) -> Tensor:
     depth, columns = matrix.shape
-    return _multiply(cast(vectors, matrix.dtype).reshape(-1, depth), matrix, (*vectors.shape[:-1], columns))
+    out = matrix.new_empty((*vectors.shape[:-1], columns))
+    return _multiply(cast(vectors, matrix.dtype).reshape(-1, depth), matrix, out)
 
 
-def outer(left: Tensor, right: Tensor, like: Tensor) -> Tensor:
+def outer(left: Tensor, right: Tensor, like: Tensor, out: Tensor | None = None) -> Tensor:
     left, right = (cast(side, like.dtype).flatten(0, -2) for side in (left, right))
-    return _multiply(left.t(), right, (left.shape[1], right.shape[1]))
+    return _multiply(left.t(), right, right.new_empty((left.shape[1], right.shape[1])) if out is None else out)
