@@ -104,11 +104,13 @@ def compare(spec, backend, rng, form):
     want = [result + 0 * exact_state[0].sum() for result in want]  # so that even a constant has a gradient
     exact = gradients(want, [exact_x, exact_state, list(weights.values())])
 
+    by_autograd = backend.name == "torch" and chance(rng, 30)
+
     def errors():
         with torch.no_grad():
             served = call()
         got = call()
-        found = gradients(got, [x, state, list(model.parameters())])
+        found = gradients(got, [x, state, list(model.parameters())], create_graph=by_autograd)
         return [relative_error(a, b) for a, b in zip([*served, *got, *found], [*want, *want, *exact], strict=True)]
 
     ours, bounds = errors(), [2e-5] * 2 * len(want) + [2e-4] * len(exact)

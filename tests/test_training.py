@@ -66,17 +66,35 @@ def test_finite_differences_through_everything():
     assert torch.autograd.gradcheck(call, (x, *model.parameters(), *state), fast_mode=True)
 
 
-@pytest.mark.parametrize("first", ["", "dense(3, tanh)", "residual { gru(3) }"])
+@pytest.mark.parametrize("first", ["", "dense(3, tanh)", "residual { gru(3) }", "layer_norm_lstm(3)", "factored"])
 def test_nan_in_padding_reaches_no_gradient(first, backend):
-    cell = (
-        "cell c { state h: 3 \n param a: [3] \n h' = tanh(linear(log(x * x), h, num_units = 3) + a / x) \n output h' }"
-    )
-    model, clean = backend.compile(f"{cell} model M {{ input 3 {first} c dense(2) }}"), backend.randn(2, 3, 3)
+    cells = """
+        cell c { state h: 3 \n param a: [3] \n h' = tanh(linear(log(x * x), h, num_units = 3) + a / x) \n output h' }
+        cell factored { state h: 3 \n h' = linear(linear(x, bias = false, num_units = 2, name = low), h, num_units = 3)
+                        output h' }
+    """
+    model, clean = backend.compile(f"{cells} model M {{ input 3 {first} c dense(2) }}"), backend.randn(2, 3, 3)
     dirty = clean.clone()
     dirty[1, 1:] = torch.nan
     got, want = (gradients(model(x.requires_grad_(), LENGTHS), [x, *model.parameters()]) for x in (dirty, clean))
     assert_near(got, want, 0)
     assert not got[0][1, 1:].any()
+    assert_near(gradients(model(dirty, LENGTHS), [dirty, *model.parameters()], create_graph=True), want, 1e-4)
+
+
+def test_second_derivatives_ignore_a_cell_that_is_singular_at_padding():
+    cell = "cell c { state h: 3 \n param a: [3] \n z = linear(x, h, num_units = 3, bias = false)\n"
+    model = rnnc.compile(
+        cell + " h' = (z + a * x) / sqrt(x * x + z * z) \n output h' } model M { input 3  c }"
+    ).double()
+    x, weights = torch.randn(2, 3, 3, dtype=torch.float64), list(model.parameters())
+
+    def penalty_gradient(loss):
+        first = torch.autograd.grad(loss, weights, create_graph=True)
+        return torch.autograd.grad(sum(g.square().sum() for g in first), weights)
+
+    row_by_row = sum(model(x[row : row + 1, :length])[0].sum() for row, length in enumerate(LENGTHS))
+    assert_near(penalty_gradient(model(x, LENGTHS)[0].sum()), penalty_gradient(row_by_row), 1e-10)
 
 
 def test_gradient_from_the_final_state_alone(model, x):

@@ -7,6 +7,7 @@ from rnnc.ir.step import Program, Step
 from rnnc.passes.accumulate_totals import accumulate_totals
 from rnnc.passes.differentiate import differentiate
 from rnnc.passes.fuse_gates import fuse_gates
+from rnnc.passes.guard_weights import guard_weights
 from rnnc.passes.hoist import hoist
 from rnnc.passes.mask_steps import mask_steps
 from rnnc.passes.settle_noise import settle_noise
@@ -26,6 +27,8 @@ class Variant:
     """Whether dropout and zoneout are random, as in training mode."""
     gradients: frozenset[str] | None = None
     """The inputs and weights that need gradients, by key. None if nothing will be differentiated."""
+    traced: bool = False
+    """Whether PyTorch may differentiate the forward program's own ops."""
 
 
 def lower(step: Step, variant: Variant, observe: Observer = lambda name, ir: None) -> tuple[Program, Program | None]:
@@ -33,7 +36,9 @@ def lower(step: Step, variant: Variant, observe: Observer = lambda name, ir: Non
     step = settle_noise(step, variant.noisy)
     step = fuse_gates(step)  # early, so that one product leaves the loop and not one for each gate
     observe("fuse_gates", step)
-    step = mask_steps(step, variant.masked, variant.resets, variant.all_states, guard=variant.gradients is not None)
+    guard = variant.traced or variant.gradients is not None
+    step = mask_steps(step, variant.masked, variant.resets, variant.all_states, guard)
+    step = guard_weights(step) if variant.traced else step
     observe("mask_steps", step)  # before differentiating, which then covers masks and resets
     backward = None
     if variant.gradients is not None:

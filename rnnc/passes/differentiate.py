@@ -36,7 +36,7 @@ def differentiate(step: Step, wanted: frozenset[str]) -> tuple[Step, Step]:
     states = tuple(State(new[state.value], new[state.next]) for state in derivative.states)
     forward = replace(step, results=step.results | {key: node for node, key in keys.items()}, wide=wide)
     return (
-        padding.without_spare_guards(forward) if wanted else forward,  # else PyTorch differentiates it, and needs all
+        padding.without_spare_guards(forward),
         Step(states, {key: new[node] for key, node in derivative.results.items()}, wide=wide),
     )
 

@@ -40,9 +40,8 @@ def is_transformed() -> bool:
 
 
 def _traceable(call: Call, inputs: Sequence[Tensor | None]) -> list[Tensor]:
-    """Plain PyTorch ops. Asking for gradients keeps NaN in padding away from them, whoever computes them."""
-    recurrence = compiled(call._replace(backend="torch", wanted=(False,) * len(inputs)))
-    return recurrence.forward(inputs)[: len(recurrence.public)]
+    """Plain PyTorch ops."""
+    return compiled(call._replace(backend="torch", wanted=(), traced=True)).forward(inputs)
 
 
 def _spread_out(recurrence: Recurrence, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:

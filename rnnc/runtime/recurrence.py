@@ -58,6 +58,7 @@ class Call(NamedTuple):
     noisy: bool
     wanted: tuple[bool, ...]
     """For each input, whether it needs a gradient. Empty if nothing will be differentiated."""
+    traced: bool = False
 
 
 @cache
@@ -95,6 +96,7 @@ class Recurrence:
                 call.all_states,
                 call.noisy,
                 frozenset(key for owner, key in wanted if owner == index) if call.wanted else None,
+                call.traced,
             )
             for index in range(len(scans))
         ]
