@@ -13,8 +13,8 @@ def chance(rng, percent):
 class CellWriter:
     """Writes a well-typed cell whose values stay bounded, so that one tolerance suits all."""
 
-    def __init__(self, rng, features, widths):
-        self.rng, self.lines, self.widths = rng, [], widths
+    def __init__(self, rng, features, widths, is_first):
+        self.rng, self.lines, self.widths, self.is_first = rng, [], widths, is_first
         self.values = [("x", features)]
 
     def define(self, text, width):
@@ -42,7 +42,7 @@ class CellWriter:
 
     def statement(self):
         rng, (name, width) = self.rng, self.any()
-        match rng.randrange(13):
+        match rng.randrange(14):
             case 0:
                 self.define(f"{rng.choice(UNARY)}({name})", width)
             case 1:
@@ -80,6 +80,8 @@ class CellWriter:
             case 11:
                 heads = rng.choice([n for n in (1, 2, 4, 17) if width % n == 0][-2:])
                 self.define(f"linear({name}, {self.of_width(width)}, num_units = {width}, heads = {heads})", width)
+            case 12 if self.is_first:  # NaN at 0, which is what a cell sees at padding, and here nowhere else
+                self.define("tanh(x * log(x * x))", self.values[0][1])
             case _:
                 self.of_width(rng.choice(self.widths))
 
@@ -112,7 +114,7 @@ class ModelWriter:
         self.rng, self.cells, self.widths = rng, [], [rng.choice(WIDTHS), rng.choice(WIDTHS[1:])]
 
     def cell(self, features, width=None):
-        writer, name = CellWriter(self.rng, features, self.widths), f"c{len(self.cells)}"
+        writer, name = CellWriter(self.rng, features, self.widths, not self.cells), f"c{len(self.cells)}"
         self.cells.append(writer.cell(name, width))
         return name, writer.output_width
 
