@@ -108,6 +108,14 @@ class LoopPlan:
         """How many values of the widest gate a thread has."""
         return max(1, self.rows * self.blocks[0][1] // (32 * self.warps))
 
+    def run(self, has_sums: bool) -> int:
+        """The fewest neighbouring units that a thread has. A row that stays in one warp is summed without barriers."""
+        return max(1, self.blocks[0][1] // 32 * has_sums)
+
+    def stays(self, has_sums: bool) -> bool:
+        """Whether each unit stays in the warp that made its products, which then need no barrier."""
+        return not (self.exchanges or has_sums) and all(product.split == 1 for product in self.products)
+
     def resident(self, processors: int) -> int:
         """How many tiles of rows run at once. A cluster has to fit one group of processors, and the groups differ."""
         return max(1, processors * 7 // 8 // power_of_two(self.parts) if self.cluster else processors // self.parts)

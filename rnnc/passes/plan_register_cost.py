@@ -55,8 +55,7 @@ def spilled_registers(loop: GateLoop, plan: LoopPlan, size: int) -> int:
 
 
 def _each(loop: GateLoop, plan: LoopPlan) -> int:
-    """A row that is summed stays in one warp."""
-    return max(plan.each, plan.blocks[0][1] // 32 * loop.has_sums)
+    return max(plan.each, plan.run(loop.has_sums))
 
 
 def work(loop: GateLoop, plan: LoopPlan, size: int) -> dict[str, float]:
@@ -68,8 +67,9 @@ def work(loop: GateLoop, plan: LoopPlan, size: int) -> dict[str, float]:
     counts.append(("cluster exchange" if plan.cluster else "global exchange", plan.exchanges))
     if plan.exchanges and not plan.cluster:
         counts += [("root of the KB polled", sums), ("root of the parts waited for", sums * math.sqrt(plan.parts))]
+    stays = plan.stays(loop.has_sums)
     for node, product in zip(loop.products, plan.products, strict=True):
-        counts += [*_waiting(node, plan, product, size), *_multiplying(node, plan, product, size)]
+        counts += [*_waiting(node, plan, product, size), *_multiplying(node, plan, product, size, stays)]
     totals: dict[str, float] = defaultdict(float)
     for name, count in counts:
         totals[name] += count / KB if name.startswith("KB") else count
@@ -91,9 +91,8 @@ def _waiting(node: Node, plan: LoopPlan, product: ProductPlan, size: int) -> Cou
         yield "root of the parts waited for", math.sqrt(plan.parts if product.own else plan.parts / product.group)
 
 
-def _multiplying(node: Node, plan: LoopPlan, product: ProductPlan, size: int) -> Counts:
+def _multiplying(node: Node, plan: LoopPlan, product: ProductPlan, size: int, stays: bool) -> Counts:
     columns, share = plan.made(node, product), sum(product.held) * size
-    stays = product.split == 1 and not plan.exchanges  # in the warp that made it
     yield "product", 1
     yield "block barrier", product.own + plan.wide + (product.group == 1 and not (stays and product.gates > 1))
     yield "share to add", product.split * product.group * product.gates * plan.each

@@ -23,11 +23,8 @@ class GluonEmitter(LoopEmitter):
 
     def _setup(self) -> Iterator[str]:
         plan, layout = self.plan, self.layout
-        units = max(block for _, block in plan.blocks)
-        # A row that stays in one warp is summed without barriers. Units that stay in their product's warp need none.
-        run = max(1, units // 32) if self.loop.has_sums else 1
-        stay = not (plan.exchanges or self.loop.has_sums) and all(product.split == 1 for product in plan.products)
-        least = plan.warps if stay else 1
+        units, run = max(block for _, block in plan.blocks), plan.run(self.loop.has_sums)
+        least = plan.warps if plan.stays(self.loop.has_sums) else 1
         yield f"CELL: gl.constexpr = cell_layout({plan.rows}, {units}, gl.num_warps(), {run}, {least})"
         yield from [f"spare = spare_memory({layout.spare_bytes})"] if layout.spare_bytes else []
         if plan.cluster:
