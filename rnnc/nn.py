@@ -27,7 +27,7 @@ def _compile(
     extra = {"LSTM": f", proj_size = {proj}", "RNN_RELU": ", activation = relu"}.get(mode, "")
     cell = f"torch_{mode.partition('_')[0].lower()}({width}, bias = {str(bias).lower()}{extra})"
     layer = f"bidirectional(merge = concat) {{ {cell} }}" if both else cell
-    body = f" dropout({p}) ".join(f"l{number}: {layer}" for number in range(layers))
+    body = (f" dropout({p}) " if p else " ").join(f"l{number}: {layer}" for number in range(layers))
     cells = (files("rnnc.interop") / "torch_cells.rnn").read_text(encoding="utf-8")
     text = f"{cells} model M {{ input {features} {'time_major' * (not batch_first)} stack {{ {body} }} }}"
     engine = Engine(check(source_of(text, "torch_cells.rnn")))

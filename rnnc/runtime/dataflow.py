@@ -19,7 +19,8 @@ class Dataflow:
         self.weights, self.state = WeightTree(network.weights), StateLayout(network.state)
         self.backward_paths = [scan.path for scan in network.scans if scan.backward]
         self.is_noisy = any(
-            isinstance(n, ir.Dropout) or (isinstance(n, ir.Scan) and n.cell.noises) for n in network.layers
+            (isinstance(n, ir.Dropout) and n.p > 0) or (isinstance(n, ir.Scan) and n.cell.noises)
+            for n in network.layers
         )
         self._hides_padding = _padding_could_reach_gradients(network)
 
