@@ -1,6 +1,8 @@
 """The native CPU backend's forms: threads, vector widths and its own matrix product."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import llvmlite.binding as llvm
 import pytest
@@ -14,6 +16,7 @@ from rnnc.ir.ops import OPS
 from rnnc.listing import Listing, Setting
 
 AVX2 = machine.machine_for("x86_64-unknown-linux-gnu", "haswell", "+avx2,+fma")
+AVX512 = machine.machine_for(AVX2.triple, "skylake-avx512", "+avx512f,+avx512vl,+avx512bw")
 NEON = machine.machine_for("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon")
 
 
@@ -105,22 +108,44 @@ def test_other_vector_widths(body, lanes, threads, monkeypatch):
     forced = machine.Machine("AVX2", AVX2.triple, AVX2.cpu, AVX2.features, lanes, 16 if lanes == 8 else 32)
     monkeypatch.setattr(machine, "host", lambda: forced)
     threads(2)
-    for batch in (1, 11):
-        assert "AVX2" in assert_matches_float64(make(body), batch, 9, 1e-5)
-    left, right = torch.randn(130, 140), torch.randn(150, 140).t()
-    assert_near(matmul.matmul(left, right), left.double() @ right.double(), 1e-6)
+    for batch, length in [(1, 9), (5, 3), (11, 9)]:
+        assert "AVX2" in assert_matches_float64(make(body), batch, length, 1e-5)
+    left = torch.randn(130, 270)
+    for right in (torch.randn(150, 270).t(), torch.randn(270, 150)):
+        assert_near(matmul.matmul(left, right), left.double() @ right.double(), 1e-6)
 
 
-def test_compiles_for_arm():
-    listing = Listing(
-        make("layer_norm_lstm(37, recurrent_dropout = 0.1)")._flow.network, Setting(masked=True, training=True)
-    )
-    layouts = [run.NativeLoop(entry.launch.programs[0], False, False, NEON).layout for entry in listing.entries]
-    for text in [
-        *(emit.module_text(layout, NEON, emit.Form(packs=n > 0), True) for layout in layouts for n in (0, 1)),
-        matmul.module_text(NEON, 4, True),
-    ]:
-        assert "fmla" in "".join(NEON.target().emit_assembly(llvm.parse_assembly(own)) for own in text.modules())
+def loop_texts(body, processor, form):
+    listing = Listing(make(body)._flow.network, Setting(masked=True, training=True))
+    layouts = [run.NativeLoop(entry.launch.programs[0], False, False, processor).layout for entry in listing.entries]
+    return [emit.module_text(layout, processor, form, True) for layout in layouts]
+
+
+def assembly(module, processor):
+    target = processor.target()
+    target.set_asm_verbosity(True)
+    return target.emit_assembly(llvm.parse_assembly(module))
+
+
+@pytest.mark.parametrize("packs", [False, True])
+def test_compiles_for_arm(packs):
+    for text in loop_texts("layer_norm_lstm(37, recurrent_dropout = 0.1)", NEON, emit.Form(packs=packs)):
+        assert "fmla" in "".join(assembly(module, NEON) for module in text.modules())
+
+
+@pytest.mark.parametrize(
+    "processor", [AVX2, replace(AVX2, cpu="znver3"), AVX512, NEON], ids=lambda processor: processor.cpu
+)
+def test_register_tiles_do_not_spill(processor):
+    """One sum on the stack halves the speed of a product."""
+    texts = loop_texts("basic_lstm(64) gru(48, reset_after = true)", processor, emit.Form())
+    modules = {name: routine.own for text in texts for name, routine in text.routines if name.startswith("product")}
+    assert {"product.3", "product.4"} <= modules.keys()
+    for module in [*modules.values(), *(matmul.module_text(processor, vectors, True).own for vectors in (3, 4))]:
+        blocks = re.split(r"^(?:\.LBB|# %bb|// %bb)", assembly(module, processor), flags=re.MULTILINE)
+        sums = [block for block in blocks if re.search("vfmadd|fmla", block)]
+        assert sums
+        assert not [block for block in sums if re.search(r"\b(16|32|64)-byte (Folded )?Spill", block)]
 
 
 @pytest.mark.parametrize("rows, depth, columns", [(8, 9000, 16), (700, 129, 17), (97, 30, 1100), (200, 257, 65)])

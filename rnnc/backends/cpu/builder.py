@@ -94,6 +94,10 @@ class Value:
         return Value(self.code, self.code.builder.gep(self.ir, [self.code.index(offset).ir], source_etype=element))
 
 
+Masks = Callable[[Value], Value | None]
+"""Makes the mask for a number of lanes."""
+
+
 class Module:
     def __init__(self, machine: Machine) -> None:
         self.machine, self.ir = machine, ir.Module("rnnc")
@@ -142,6 +146,16 @@ class Code:
         if isinstance(count, int):
             return numbers < count
         return numbers < self.splat(count.at_most(self.lanes).at_least(0).cast("trunc", INT))
+
+    def masking(self, count: Value, whole: int, body: Callable[[Masks], None]) -> None:
+        """Call `body(first_lanes)`. Where masks are slow, a second copy runs without them if `count >= whole`."""
+        if self.machine.has_free_masks:
+            return body(self.first_lanes)
+        with self.builder.if_else(count.compare(">=", whole).ir) as (enough, fewer):
+            with enough:
+                body(lambda _: None)
+            with fewer:
+                body(self.first_lanes)
 
     def call(self, name: str, result: Any, *arguments: Value) -> Value:
         type = ir.FunctionType(result, [argument.ir.type for argument in arguments])
@@ -232,6 +246,17 @@ class Code:
             return []
 
         self.fold(name, start, stop, step, [], without_carry)
+
+    def choose(self, condition: Value, make: Callable[[], list[Value]], otherwise: list[Value]) -> list[Value]:
+        """`make() if condition else otherwise`"""
+        skipping = self.builder.block
+        with self.when(condition):
+            made, making = make(), self.builder.block
+        chosen = [Value(self, self.builder.phi(value.ir.type)) for value in made]
+        for phi, new, old in zip(chosen, made, otherwise, strict=True):
+            phi.ir.add_incoming(new.ir, making)
+            phi.ir.add_incoming(old.ir, skipping)
+        return chosen
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:

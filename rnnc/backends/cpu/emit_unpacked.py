@@ -3,7 +3,7 @@
 from functools import partial
 from itertools import product as pairs
 
-from rnnc.backends.cpu.builder import Arguments, Code, Value
+from rnnc.backends.cpu.builder import Arguments, Code, Masks, Value
 from rnnc.backends.cpu.emit_products import Job
 from rnnc.backends.cpu.layout import Product
 from rnnc.backends.cpu.tiles import BAND, accumulate, each_tile
@@ -27,26 +27,29 @@ def _across_lines(code: Code) -> None:
     job, (matrix, stride, depth, adds) = Job(*code.parameters[:-4]), code.parameters[-4:]
     units = range(0, _VECTORS * code.lanes, code.lanes)
 
-    def block(k: Value, first: Value) -> None:
-        masks = [code.first_lanes(job.stop - first - unit) for unit in units]
+    def block(k: Value, first: Value, first_lanes: Masks) -> None:
+        masks = [first_lanes(job.stop - first - unit) for unit in units]
         # Results are stored whole, so that no lane is left holding a slow subnormal.
-        exists = [code.splat(first + unit < job.stop) for unit in units]
-        earlier = [mask & code.splat(k + adds > 0) for mask in exists]
+        exists = [first_lanes((first + unit < job.stop).select(code.lanes, 0)) for unit in units]
 
         def weights(line: Value, v: int) -> Value:
             return code.load(matrix.at(k * stride + first).at(line * stride).at(units[v]), masks[v])
 
         def tile(top: Value, height: int) -> None:
             rows = job.rows(top, height)
-            places = [(result.at(first).at(units[v]), v) for (_, result), v in pairs(rows, range(_VECTORS))]
-            sums = [code.load(place, earlier[v]) for place, v in places]
+            places = [(result.at(first).at(units[v]), exists[v]) for (_, result), v in pairs(rows, range(_VECTORS))]
+            zeros = [code.vector(0)] * len(places)
+            sums = code.choose(k + adds > 0, lambda: [code.load(*place) for place in places], zeros)
             sums = accumulate(code, sums, [operand.at(k) for operand, _ in rows], weights, (depth - k).at_most(BAND))
-            for value, (place, v) in zip(sums, places, strict=True):
-                code.store(value, place, exists[v])
+            for value, place in zip(sums, places, strict=True):
+                code.store(value, *place)
 
         each_tile(code, job.count, code.machine.tile_rows(_VECTORS), tile)
 
-    code.each("band", 0, depth, BAND, lambda k: code.each("unit", job.start, job.stop, units.stop, partial(block, k)))
+    def panel(k: Value, first: Value) -> None:
+        code.masking(job.stop - first, units.stop, partial(block, k, first))
+
+    code.each("band", 0, depth, BAND, lambda k: code.each("unit", job.start, job.stop, units.stop, partial(panel, k)))
 
 
 def _along_lines(code: Code) -> None:

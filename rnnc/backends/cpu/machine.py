@@ -25,9 +25,14 @@ class Machine:
     """Floats in a vector."""
     registers: int
 
+    @property
+    def has_free_masks(self) -> bool:
+        """Otherwise a mask takes a vector register and slows a store many times over, or is a branch for each lane."""
+        return self.name == "AVX-512"
+
     def tile_rows(self, vectors: int) -> int:
-        """The most rows whose accumulators fit in registers, beside the operands."""
-        return max(1, min(8, (self.registers - 1) // (vectors + 1)))
+        """The most rows whose sums fit in registers, beside one side's operands and one operand of the other side."""
+        return max(rows for rows in range(1, 9) if rows * vectors + min(rows, vectors) < self.registers)
 
     def target(self) -> Any:
         llvm.initialize_all_targets()

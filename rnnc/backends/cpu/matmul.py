@@ -2,12 +2,24 @@
 
 import struct
 from functools import cache, partial
+from itertools import product as pairs
 
 import torch
 from torch import Tensor
 
 from rnnc.backends.cpu import machine as machines
-from rnnc.backends.cpu.builder import INDEX, POINTER, Arguments, Code, Module, Value, allocation, ceil_div, run_team
+from rnnc.backends.cpu.builder import (
+    INDEX,
+    POINTER,
+    Arguments,
+    Code,
+    Masks,
+    Module,
+    Value,
+    allocation,
+    ceil_div,
+    run_team,
+)
 from rnnc.backends.cpu.machine import Machine, Native, Text, compile_function, has_thread_pool
 from rnnc.backends.cpu.tiles import BAND, accumulate, each_tile, pack_strip, tile_vectors
 from rnnc.backends.torch import support
@@ -49,6 +61,7 @@ def _emit_worker(code: Code, vectors: int) -> None:
     )
     left, right, out = map(words.pointer, ("left", "right", "out"))
     panel, packed = vectors * code.lanes, scratch.at(thread * (_DEPTH * _COLUMNS))
+    offsets = range(0, panel, code.lanes)
     # Threads share out the longer side, so that each sum is made by one thread, in one order.
     by_rows, panels = rows > columns, ceil_div(columns, panel)
     first_row, last_row = (by_rows.select(rows * n // threads, whole) for n, whole in ((thread, 0), (thread + 1, rows)))
@@ -61,7 +74,7 @@ def _emit_worker(code: Code, vectors: int) -> None:
         stop, size = (start + _COLUMNS).at_most(last_column), (depth - k).at_most(_DEPTH)
 
         def pack(top: Value, column: Value) -> None:
-            for offset in range(0, panel, code.lanes):
+            for offset in offsets:
                 target, n = packed.at((column - start) * _DEPTH + top * panel + offset), column + offset
                 extent = stride, (size - top).at_most(band), columns - n
                 with code.builder.if_else(is_transposed.ir) as (transposed, plain):
@@ -71,24 +84,26 @@ def _emit_worker(code: Code, vectors: int) -> None:
                         pack_strip(code, False, target, panel, right.at((k + top) * stride + n), *extent)
 
         def multiply(top: Value, column: Value) -> None:
-            weights = [packed.at((column - start) * _DEPTH + v * code.lanes) for v in range(vectors)]
+            weights = [packed.at((column - start) * _DEPTH + offset) for offset in offsets]
 
             def tile(first: Value, height: int) -> None:
                 operands = [left.at((top + first + r) * row_stride + k * k_stride) for r in range(height)]
                 targets = [out.at((top + first + r) * columns + column) for r in range(height)]
-                for target in targets:
-                    for v in range(vectors):
-                        code.prefetch(target.at(v * code.lanes), for_writing=True)
+                for target, offset in pairs(targets, offsets):
+                    code.prefetch(target.at(offset), for_writing=True)
                 zeros = [code.vector(0)] * (height * vectors)
                 sums = accumulate(
                     code, zeros, operands, lambda k, v: code.load(weights[v].at(k * panel)), size, k_stride
                 )
-                for v in range(vectors):
-                    n = column + v * code.lanes
-                    mask, earlier = code.first_lanes(columns - n), code.first_lanes((k > 0).select(columns - n, 0))
-                    for r in range(height):
-                        target = targets[r].at(v * code.lanes)
-                        code.store(sums[r * vectors + v] + code.load(target, earlier), target, mask)
+
+                def store(first_lanes: Masks) -> None:
+                    masks = {offset: first_lanes(columns - column - offset) for offset in offsets}
+                    places = [(target.at(offset), masks[offset]) for target, offset in pairs(targets, offsets)]
+                    totals = code.choose(k > 0, lambda: [s + code.load(*places[n]) for n, s in enumerate(sums)], sums)
+                    for total, place in zip(totals, places, strict=True):
+                        code.store(total, *place)
+
+                code.masking(columns - column, panel, store)
 
             each_tile(code, (last_row - top).at_most(_ROWS), code.machine.tile_rows(vectors), tile)
 

@@ -2,9 +2,10 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import cache, partial, reduce
+from itertools import product as pairs
 
-from rnnc.backends.cpu.builder import FLOAT, INDEX, Code, Value
+from rnnc.backends.cpu.builder import FLOAT, INDEX, Code, Masks, Value
 
 BAND = 16
 """Lines of a matrix to pack at a time: few enough for the processor to follow each as a stream."""
@@ -33,15 +34,19 @@ def accumulate(
     count, vectors = len(tile), len(tile) // len(rows)
     chains = -(-_CHAINS // count)
     unroll = max(2, chains)
+    # The shorter side stays in registers, while the longer passes through one.
+    order = sorted(pairs(range(len(rows)), range(vectors)), key=operator.itemgetter(len(rows) < vectors))
+
+    def operand(k: Value, r: int) -> Value:
+        return code.splat(code.read(rows[r].at(k * row_stride), FLOAT))
 
     def advance(first: Value, steps: int, sums: Tile) -> Tile:
         sums = list(sums)
         for step in range(steps):
-            line = [weights(first + step, v) for v in range(vectors)]
-            for r, row in enumerate(rows):
-                value = code.splat(code.read(row.at((first + step) * row_stride), FLOAT))
-                for position, weight in enumerate(line, step % chains * count + r * vectors):
-                    sums[position] = code.intrinsic("fma", value, weight, sums[position])
+            weight, value = cache(partial(weights, first + step)), cache(partial(operand, first + step))
+            for r, v in order:
+                position = step % chains * count + r * vectors + v
+                sums[position] = code.intrinsic("fma", value(r), weight(v), sums[position])
         return sums
 
     sums, even = tile + [code.vector(0)] * (count * (chains - 1)), depth // unroll * unroll
@@ -87,15 +92,17 @@ def pack_strip(code: Code, transposed: bool, *arguments: Value | int) -> None:
 
 def _strip(code: Code, transposed: bool) -> None:
     target, target_stride, source, stride, depth, columns = code.parameters
-    lanes, mask = code.lanes, code.first_lanes(columns)
+    lanes = code.lanes
 
-    def copy(k: Value) -> None:
-        code.store(code.load(source.at(k * stride), mask), target.at(k * target_stride))
+    def copy(first_lanes: Masks) -> None:
+        mask = first_lanes(columns)
+        code.each(
+            "k", 0, depth, 1, lambda k: code.store(code.load(source.at(k * stride), mask), target.at(k * target_stride))
+        )
 
-    def transpose(k: Value) -> None:
+    def transpose(k: Value, first_lanes: Masks) -> None:
         lines = [
-            code.load(source.at(stride * n + k), code.first_lanes((columns > n).select(depth - k, 0)))
-            for n in range(lanes)
+            code.load(source.at(stride * n + k), first_lanes((columns > n).select(depth - k, 0))) for n in range(lanes)
         ]
         half = lanes // 2
         for _ in range(lanes.bit_length() - 1):  # that many perfect shuffles make a transpose
@@ -107,4 +114,9 @@ def _strip(code: Code, transposed: bool) -> None:
         for n in reversed(range(lanes)):  # lines past the depth land on the last one, which is then written properly
             code.store(lines[n], target.at((k + n).at_most(depth - 1) * target_stride))
 
-    code.each("k", 0, depth, lanes if transposed else 1, transpose if transposed else copy)
+    if transposed:
+        code.each(
+            "k", 0, depth, lanes, lambda k: code.masking(columns.at_most(depth - k), lanes, partial(transpose, k))
+        )
+    else:
+        code.masking(columns, lanes, copy)
