@@ -6,6 +6,7 @@ pip install ".[bench]" && python benchmarks/cpu.py [inference ragged training cu
 import argparse
 import math
 import multiprocessing
+import os
 import random
 import struct
 import time
@@ -20,14 +21,24 @@ import torch
 from cells import EXTRA_CELLS, LSTM_OPTIONS, title
 from cpu_peers import CONTENDERS, Row
 
+from rnnc.backends.cpu import machine as machines
 from rnnc.backends.cpu.builder import INDEX, POINTER, Code, Module
-from rnnc.backends.cpu.machine import compile_function, host
+from rnnc.backends.cpu.machine import compile_function, machine_for
 from rnnc.bench.timing import microseconds
 
 CPU = torch.device("cpu")
 SMALL = [(1, 2048, 1, 32), (1, 100, 128, 128), (8, 100, 64, 64), (1, 100, 512, 512)]
 LARGE = [(32, 100, 128, 128), (32, 100, 256, 256), (64, 50, 512, 512)]
 OPTIONAL = {"ONNX Runtime": "onnxruntime", "OpenVINO": "openvino"}
+AVX2 = {"ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
+"""What holds torch and OpenVINO to AVX2. ONNX Runtime has no such switch."""
+
+
+def follow_peers() -> None:
+    """If the peers are held to AVX2, hold rnnc to it too."""
+    if AVX2.items() <= os.environ.items():
+        narrow = machine_for(machines.host().triple, "haswell", "+avx2,+fma")
+        machines.host = lambda: narrow
 
 
 def suites(rng: random.Random) -> dict[str, tuple[list[Row], list[str]]]:
@@ -61,7 +72,7 @@ def suites(rng: random.Random) -> dict[str, tuple[list[Row], list[str]]]:
 
 def fma_peak() -> float:
     """GFLOP/s of one core, at its best over a few seconds."""
-    machine, rounds, chains = host(), 10**6, 12
+    machine, rounds, chains = machines.host(), 10**6, 12
     code = Code(Module(machine), "peak", [POINTER], INDEX)
     start = [code.load(code.parameters[0].at(n)) for n in range(chains)]
     sums = code.fold(
@@ -80,7 +91,7 @@ def measure(contender: str, rows: list[Row], threads: int, seconds: float) -> li
 
 
 def in_new_process(function: Callable[..., list[float]], *arguments: Any) -> list[float]:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), follow_peers) as process:
         return process.submit(function, *arguments).result()
 
 
@@ -144,12 +155,18 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=0.25, help="for each figure")
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--seed", type=int, default=random.randrange(1000), help="for the shapes drawn at random")
+    parser.add_argument("--avx2", action="store_true", help="leave AVX-512 unused, and ONNX Runtime out")
     args = parser.parse_args()
+    if args.avx2:
+        os.environ.update(AVX2)
+        del OPTIONAL["ONNX Runtime"]
+    follow_peers()
     available, peak = suites(random.Random(args.seed)), fma_peak()
     names = [*available, "compiling"]
     if unknown := set(args.tables) - set(names):
         parser.error(f"there is no table {unknown.pop()}: choose from {', '.join(names)}")
-    print(f"{host().cpu} ({host().name}), FMA peak {peak:.0f} GFLOP/s a core, torch {torch.__version__}.")
+    machine = machines.host()
+    print(f"Code for {machine.cpu} ({machine.name}), FMA peak {peak:.0f} GFLOP/s a core, torch {torch.__version__}.")
     print(f"Microseconds a call, on {' / '.join(map(str, args.threads))} threads. Seed {args.seed}.")
     for name in args.tables or names:
         print(f"\n### {name.capitalize()}\n")
