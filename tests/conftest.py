@@ -23,6 +23,10 @@ if target := os.environ.get("RNNC_EMULATE"):
     emulator.install(target)
 elif not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
+    if find_spec("triton"):
+        import quick_interpreter
+
+        quick_interpreter.install()
 torch.set_num_threads(1)  # the tests run in parallel processes
 
 
