@@ -133,7 +133,14 @@ def test_tensors_may_start_anywhere(name, triton_backend):
 
 
 @compiles
-def test_a_refused_cluster_leads_to_the_plain_loop(triton_backend, tight_device, monkeypatch):
+@pytest.mark.parametrize(
+    "failure",
+    [
+        "Triton Error [CUDA]: a kernel launch error has occurred due to cluster misconfiguration",
+        "PassManager::run failed",
+    ],
+)
+def test_a_refused_kernel_leads_to_the_plain_loop(failure, triton_backend, tight_device, monkeypatch):
     from rnnc.backends.triton import run
 
     launch, tried = run._Planned._launch, []
@@ -141,9 +148,7 @@ def test_a_refused_cluster_leads_to_the_plain_loop(triton_backend, tight_device,
     def refuse(planned, *arguments):
         tried.append((planned.kernel.is_gluon, planned.persistent))
         if planned.kernel.peers:
-            raise RuntimeError(
-                "Triton Error [CUDA]: a kernel launch error has occurred due to cluster misconfiguration"
-            )
+            raise RuntimeError(failure)
         launch(planned, *arguments)
 
     monkeypatch.setattr(run._Planned, "_launch", refuse)

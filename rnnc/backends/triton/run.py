@@ -173,7 +173,9 @@ class TritonRunner(HostRunner):
                 self._launch, planned.batch, smaller, self._arithmetic, Choice(planned.choice.gluon)
             )
         except RuntimeError as error:
-            if "PassManager" in str(error):  # Triton 3.6 and 3.7 fail on a few cells with many small products
+            if "PassManager" in str(error) and planned.kernel.is_gluon:
+                self._planned = _Planned(self._launch, planned.batch, planned.device, self._arithmetic, Choice())
+            elif "PassManager" in str(error):  # Triton 3.6 and 3.7 fail on a few cells with many small products
                 warn_of_fallback(_FAILURE)
                 _failed.add(planned.kernel.source)
                 self._planned = _Planned(self._launch, planned.batch, planned.device, self._arithmetic, planned.choice)
