@@ -9,7 +9,7 @@ from rnnc.language import check, source_of
 from rnnc.listing import Listing, Setting
 from rnnc.passes.plan import TARGETS, Arithmetic
 from rnnc.passes.plan_cost import shared_bytes
-from rnnc.passes.plan_registers import ranked_plans
+from rnnc.passes.plan_registers import plan_registers, ranked_plans
 
 
 def kernels(body, batch, dtype="bfloat16", target="cuda:90", ieee=False, **flags):
@@ -55,6 +55,12 @@ def test_for_gluon_they_are_among_the_three_cheapest_of_their_form(batch, width)
         plans = [plan for (plan,) in ranked_plans([kernel.layouts[0].loop], batch, TARGETS["cuda:90"], 2)]
         alike = [p for p in plans if not p.cluster and not p.wide and p.products[0].group == 1]
         assert measured in [(p.rows, p.block(width), p.warps) for p in alike][:3]
+
+
+def test_a_measured_search_tries_several_forms():
+    (kernel,), device = kernels("basic_lstm(256)", 64), TARGETS["cuda:90"]
+    tried = [plan_registers([kernel.layouts[0].loop], 64, device, Arithmetic("float16"), rank)[0] for rank in range(8)]
+    assert {(plan.cluster, plan.wide) for plan in tried} == {(True, False), (False, False), (False, True)}
 
 
 @pytest.mark.parametrize("gluon", [False, True])

@@ -41,6 +41,7 @@ _RING_BYTES = 8 * KB * KB
 _BUSY_CHAINS = 4
 """How many mma a warp needs under way to keep its tensor core busy."""
 _CLUSTER_SLOTS = 4
+_HANDICAP = 1.2
 _SEARCH = [*((place, 1) for place in range(8)), *combinations((0, 1), (0, 2))]
 
 
@@ -58,7 +59,7 @@ def plan_registers(
 
 
 def ranked_plans(loops: Sequence[GateLoop], batch: int, device: Device, size: int) -> list[tuple[LoopPlan, ...]]:
-    """From the cheapest. Loops in one launch have the same warps and cluster. `size` is the bytes of an operand."""
+    """The cheapest first. Loops in one launch have the same warps and cluster. `size` is the bytes of an operand."""
     share = replace(device, processors=device.processors // len(loops))
     first, *others = (sorted(_priced(loop, batch, share, size), key=lambda pair: pair[0]) for loop in loops)
     launches = []
@@ -67,7 +68,19 @@ def ranked_plans(loops: Sequence[GateLoop], batch: int, device: Device, size: in
         if all(fitting):
             times, plans = zip((time, plan), *(own[0] for own in fitting), strict=True)
             launches.append((max(times), plans))
-    return [plans for _, plans in sorted(launches, key=lambda pair: pair[0])]
+    return _varied(sorted(launches, key=lambda pair: pair[0]))
+
+
+def _varied(launches: list[tuple[float, tuple[LoopPlan, ...]]]) -> list[tuple[LoopPlan, ...]]:
+    """The cost model errs most between forms, so each further plan of a form moves back, and a search sees several."""
+    handicaps: dict[tuple[bool, ...], float] = {}
+    scored = []
+    for time, plans in launches:
+        plan = plans[0]
+        form = plan.exchanges > 0, plan.cluster, plan.wide, any(product.group > 1 for product in plan.products)
+        handicaps[form] = _HANDICAP * handicaps.get(form, 1)
+        scored.append((time * handicaps[form], plans))
+    return [plans for _, plans in sorted(scored, key=lambda pair: pair[0])]
 
 
 def _priced(loop: GateLoop, batch: int, device: Device, size: int) -> Iterator[tuple[float, LoopPlan]]:
