@@ -92,7 +92,7 @@ def suites(rng: random.Random) -> dict[str, list[Row]]:
         ],
         "cells": [Row(call, 32, 512, peer="compiled cell") for call in EXTRA_CELLS],
         "features": [
-            *(Row(call, 32, 512) for call in [*LSTM_OPTIONS, EXTRA_CELLS[0]]),
+            *(Row(call, 32, 512) for call in [*LSTM_OPTIONS, "gru({})", *EXTRA_CELLS]),
             *(Row("LSTM", 32, 512, extra=extra) for extra in ("lengths", "reset", "all_states")),
         ],
     }
@@ -158,6 +158,22 @@ def print_first_calls(backend: str) -> None:
         for state in ("empty", "warm"):
             with ProcessPoolExecutor(1, SPAWN) as fresh:
                 print("| {} | {:.2f} | {:.2f} |".format(state, *fresh.submit(first_call, backend).result()))
+
+
+def print_host_times(backend: str, seconds: float) -> None:
+    """One step of one row, where the GPU waits for Python."""
+    print("\n### Time on the host\n\n| | mode | rnnc | rnnc.nn | cuDNN | frozen `step()` |\n" + "|---" * 6 + "|")
+    for row in (Row(cell, 1, 256, dtype, steps=1) for cell in CALLS for dtype in (torch.bfloat16, torch.float32)):
+        x, frozen = torch.randn(1, 1, row.width, device=DEVICE, dtype=row.dtype), row.model(backend).freeze()
+        modules = [row.model(backend), row.builtin(rnnc.nn), row.builtin(nn)]
+        training = [training_call(outputs_of(module), module, x) for module in modules]
+        inference = [*(partial(module, x) for module in modules), partial(frozen.step, x[0], frozen.zero_state(1))]
+        for mode, calls in (("training", training), ("inference", inference)):
+            with torch.set_grad_enabled(mode == "training"):
+                times = [f"{time:,.0f}" for time in microseconds(calls, DEVICE, seconds)]
+            print(f"| {' | '.join([str(row), mode, *times, ''][:6])} |", flush=True)
+            for module in modules:
+                module.eval()
 
 
 def table(
@@ -243,6 +259,7 @@ def main() -> None:
             ratios[mode] |= by_row
     plot(ratios, args.plot)
     if "models" in tables and not args.smoke:
+        print_host_times(args.backend, args.seconds)
         print_first_calls(args.backend)
     if wrong := {str(row) for rows in tables.values() for row in rows for timed in ratios.values() if row not in timed}:
         sys.exit(f"These disagree with float64: {'; '.join(sorted(wrong))}")

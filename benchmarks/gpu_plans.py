@@ -1,105 +1,226 @@
-"""Time the Gluon planner's cheapest plans on a GPU, and fit its cost model to them.
+"""Time the Gluon planner's likely plans on a GPU, and fit its cost model to them.
 
     pip install ".[bench]" && python benchmarks/gpu_plans.py
 
-It times the loop alone, forward and backward. The last line has the constants for passes/plan_register_cost.py.
+It times the loop alone, forward and backward. The last lines have the constants for passes/plan_register_cost.py.
 """
 
 import argparse
-import multiprocessing
 import os
+import statistics
+from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import cache
 from itertools import product
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import torch
-from gpu import DEVICE, SHAPES
-from scipy.optimize import nnls
+from gpu import DEVICE, SHAPES, SPAWN
+from scipy.optimize import minimize
+from scipy.special import softmax
 
-from rnnc.backends.triton.run import TritonRunner, describe_device
+from rnnc.backends.triton import run
 from rnnc.bench.compare import hardware
-from rnnc.bench.timing import Call, graphed, microseconds
 from rnnc.bench.tune import random_inputs
 from rnnc.language import check, source_of
 from rnnc.listing import Setting
-from rnnc.passes.launch import launches
-from rnnc.passes.plan import Arithmetic, ceil_div
-from rnnc.passes.plan_register_cost import MICROSECONDS, step_time, work
+from rnnc.passes.launch import Launch, launches
+from rnnc.passes.plan import Arithmetic, LoopPlan
+from rnnc.passes.plan_register_cost import DELAYS, MICROSECONDS, work
+from rnnc.passes.plan_registers import ranked_plans
 
+OTHER_SHAPES = [(20, 650), (1024, 256), (100, 100), (8, 384), (128, 800), (3, 740), (48, 1536)]
 LAYERS = [
-    *((f"lstm({width})", batch) for batch, width in [*SHAPES, (20, 650), (1024, 256)]),
+    *((f"lstm({width})", batch) for batch, width in [*SHAPES, *OTHER_SHAPES]),
     ("lstm(1024, num_proj = 256)", 32),
+    ("gru(320)", 24),
     ("layer_norm_lstm(512)", 32),
+    ("layer_norm_gru(200)", 10),
 ]
+LENGTHS = (16, 144)
+"""A step's time is the difference between these."""
+PATIENCE = (0, 0.5, 1, 1.6)
+"""Multiples of a plan's delay."""
+FIRST_GUESS = np.array([*MICROSECONDS.values()])
+GPU = torch.device(DEVICE.type, 0)
+turn: AbstractContextManager[Any] = nullcontext()
+"""Processes compile side by side, but are timed one at a time."""
 
 
-class Job(NamedTuple):
-    layer: tuple[str, int]
+class Case(NamedTuple):
+    cell: str
+    batch: int
     dtype: str
     backward: bool
-    rank: int
+
+    def __str__(self) -> str:
+        return f"{self.cell} B={self.batch} {self.dtype}{' backward' * self.backward}"
 
 
-class LoopRunner(TritonRunner):
-    def __init__(self, job: Job) -> None:
-        (scan,) = check(source_of(f"model M {{ input 16 {job.layer[0]} }}")).scans
-        self.job, self.launch = (
-            job,
-            launches([scan], [Setting(training=job.backward).variant(scan)], True)[job.backward],
-        )
-        super().__init__(self.launch, job.layer[1], torch.device(DEVICE.type, 0), Arithmetic(job.dtype), True, job.rank)
+Timings = dict[Case, dict[LoopPlan | None, float]]
+"""Microseconds a step. None stands for the plain Triton loop."""
+
+
+@cache
+def launch_of(case: Case) -> Launch:
+    (scan,) = check(source_of(f"model M {{ input 16 {case.cell} }}")).scans
+    return launches([scan], [Setting(training=case.backward).variant(scan)], True)[case.backward]
+
+
+@cache
+def counts(case: Case) -> dict[LoopPlan, np.ndarray]:
+    """The work in each of the case's plans, in the order of a measured search."""
+    loops, device, size = launch_of(case).gate_loops, run.describe_device(GPU), Arithmetic(case.dtype).bytes
+    found = {
+        plan: work(*loops, plan, size, case.batch, device) for (plan,) in ranked_plans(loops, case.batch, device, size)
+    }
+    return {plan: np.array([amounts[name] for name in MICROSECONDS]) for plan, amounts in found.items()}
+
+
+def cheapest(case: Case, constants: np.ndarray) -> list[LoopPlan]:
+    return sorted(counts(case), key=lambda plan: counts(case)[plan] @ constants)
+
+
+def with_patience(plan: LoopPlan, patience: float) -> LoopPlan:
+    return replace(plan, delay=round(patience * plan.delay))
+
+
+def likely_plans(case: Case) -> list[LoopPlan | None]:
+    """The cheapest, those that would be with other constants, and other delays for the cheapest of each form."""
+    guesses = FIRST_GUESS * np.random.default_rng(0).lognormal(0, 0.8, (40, len(FIRST_GUESS)))
+    plans = [*[*counts(case)][:10], *(cheapest(case, guess)[0] for guess in guesses)]
+    leaders = {plan.form: plan for plan in reversed(plans[:4]) if plan.form in DELAYS}
+    return [*dict.fromkeys([*plans, *(with_patience(*pair) for pair in product(leaders.values(), PATIENCE)), None])]
+
+
+class LoopRunner(run.TritonRunner):
+    """Keeps what a whole call gives its loop."""
+
+    def __init__(self, case: Case, plan: LoopPlan | None) -> None:
+        with patch("rnnc.backends.triton.emit.plan_registers", return_value=plan and (plan,)):
+            super().__init__(launch_of(case), case.batch, GPU, Arithmetic(case.dtype), True, 0)
 
     def _loops(self, *arguments: Any) -> Sequence[torch.Tensor]:
         self.arguments = arguments
         return super()._loops(*arguments)
 
-    def loop(self, steps: int) -> Call:
-        """The loop alone, on what a whole call gave it."""
-        like = torch.empty((steps, self.job.layer[1]), dtype=getattr(torch, self.job.dtype), device=DEVICE)
-        self(like, None, *random_inputs(self.launch, like))
-        arguments = self.arguments
-        return lambda: self._loops(*arguments)
+
+def measure(case: Case, plans: list[LoopPlan | None]) -> dict[LoopPlan | None, float]:
+    """Each plan has to give the first one's results."""
+    first, arguments, times = LoopRunner(case, next(iter(counts(case)))), [], {}
+    for steps in LENGTHS:
+        like = torch.empty((steps, case.batch), dtype=getattr(torch, case.dtype), device=DEVICE)
+        first(like, None, *random_inputs(launch_of(case), like))
+        arguments.append(first.arguments)
+    want = first._loops(*arguments[0])
+    for plan in plans:
+        runner = LoopRunner(case, plan)
+        pairs = zip(runner._loops(*arguments[0]), want, strict=True)
+        if not all((a.float() - b).norm() <= 0.05 * b.float().norm() for a, b in pairs):
+            print(f"WRONG: {case}, {plan}", flush=True)
+        elif runner.kernel.is_gluon == (plan is not None):
+            short, long = device_times(runner, arguments)
+            times[plan] = (long - short) / (LENGTHS[1] - LENGTHS[0])
+    return times
 
 
-def compile_ahead(job: Job) -> None:
-    LoopRunner(job).loop(1)
+def device_times(runner: LoopRunner, arguments: list[Any], rounds: int = 4) -> np.ndarray:
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(rounds * len(arguments) + 1)]
+    with turn:
+        torch.cuda._sleep(2_000_000)  # while Python queues the launches
+        events[0].record()
+        for given, event in zip(arguments * rounds, events[1:], strict=True):
+            runner._loops(*given)
+            event.record()
+        events[-1].synchronize()
+    return 1e3 * np.reshape([*map(torch.cuda.Event.elapsed_time, events, events[1:])], (rounds, -1)).min(0)
+
+
+def best_patience(timings: Timings) -> dict[str, tuple[float, float]]:
+    """For each form: the multiple of its delay that does best on average, and its time relative to now."""
+    ratios: dict[str, list[list[float]]] = defaultdict(list)
+    for case, times in timings.items():
+        for plan in (plan for plan in counts(case) if plan.form in DELAYS):
+            if all(with_patience(plan, patience) in times for patience in PATIENCE):
+                ratios[plan.form].append([times[with_patience(plan, n)] / times[plan] for n in PATIENCE])
+    means = {form: np.exp(np.log(rows).mean(0)) for form, rows in ratios.items()}
+    return {form: (PATIENCE[mean.argmin()], mean.min()) for form, mean in means.items()}
+
+
+def fit(timings: Timings) -> np.ndarray:
+    """Minimises the time lost by picking the cheapest plan, and with less weight the error of each price."""
+    gains, rows = {form: gain for form, (_, gain) in best_patience(timings).items()}, []
+    for case, times in timings.items():
+        plans = [plan for plan in counts(case) if plan in times]
+        measured = np.log([times[plan] * gains.get(plan.form, 1) for plan in plans])
+        rows.append((np.array([counts(case)[plan] for plan in plans]), measured))
+
+    def loss(logs: np.ndarray) -> float:
+        total = 0.0
+        for amounts, measured in rows:
+            prices = np.log(amounts @ (FIRST_GUESS * np.exp(logs)))
+            errors = np.logaddexp(10 * (prices - measured), -10 * (prices - measured)) / 10  # a smooth magnitude
+            total += softmax(-prices / 0.04) @ (measured - measured.min()) + errors.mean()
+        return total / len(rows) + 1e-4 * logs @ logs
+
+    fitted = FIRST_GUESS * np.exp(minimize(loss, np.zeros_like(FIRST_GUESS), method="L-BFGS-B", tol=1e-5).x)
+    return np.array([float(f"{value:.2g}") for value in fitted])
+
+
+def report(timings: Timings, constants: np.ndarray) -> None:
+    print(f"{hardware(DEVICE)}. Microseconds a step.\n")
+    print("| layer | plans | fastest | picked now | picked after the fit | its price | its form | plain loop |")
+    print("|---" * 8 + "|")
+    losses = []
+    for case, times in timings.items():
+        now, then = (next(p for p in cheapest(case, c) if p in times) for c in (FIRST_GUESS, constants))
+        best = min(times[plan] for plan in counts(case) if plan in times)
+        figures = " | ".join(f"{n:.2f}" for n in (best, times[now], times[then], counts(case)[then] @ constants))
+        print(f"| {case} | {len(times)} | {figures} | {then.form} | {times.get(None, np.nan):.2f} |")
+        losses.append((times[now] / best, times[then] / best))
+    now, then = (statistics.geometric_mean(column) - 1 for column in zip(*losses, strict=True))
+    print(f"\nThe picks take {now:.1%} longer than the fastest plans now, and {then:.1%} after the fit.\n")
+    print("MICROSECONDS =", dict(zip(MICROSECONDS, constants.tolist(), strict=True)))
+    print("DELAYS =", DELAYS | {form: round(DELAYS[form] * n) for form, (n, _) in best_patience(timings).items()})
+
+
+def take_turns(lock: AbstractContextManager[Any]) -> None:
+    global turn
+    turn = lock
+
+
+def all_cases() -> list[Case]:
+    cases = [Case(*layer, *rest) for layer, *rest in product(LAYERS, ("float16", "float32"), (False, True))]
+    return [case for case in reversed(cases) if counts(case)]  # the slowest go first
+
+
+def sweep(jobs: int, rounds: int) -> tuple[Timings, np.ndarray]:
+    """Each further round times the plans that the last fit likes."""
+    timings: Timings = defaultdict(dict)
+    with ProcessPoolExecutor(jobs, SPAWN, take_turns, (SPAWN.Lock(),)) as pool:
+        wanted = {case: likely_plans(case) for case in all_cases()}
+        for _ in range(rounds):
+            for case, times in zip(wanted, pool.map(measure, wanted, wanted.values()), strict=True):
+                timings[case] |= times
+            constants = fit(timings)
+            liked = {case: [p for p in cheapest(case, constants)[:2] if p not in timings[case]] for case in timings}
+            wanted = {case: plans for case, plans in liked.items() if plans}
+    return timings, constants
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--plans", type=int, default=8, help="for each layer")
-    parser.add_argument("--jobs", type=int, default=min(8, os.cpu_count() or 1), help="processes that compile ahead")
+    parser.add_argument("--rounds", type=int, default=3, help="of timing and fitting")
+    parser.add_argument("--jobs", type=int, default=min(8, os.cpu_count() or 1), help="processes")
     args = parser.parse_args()
     if DEVICE.type != "cuda":
         parser.error("there is no GPU")
-    jobs = [*map(Job._make, product(LAYERS, ("float16", "float32"), (False, True), range(args.plans)))]
-    with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
-        list(pool.map(compile_ahead, jobs))
-    fit(jobs, (8, 136))
-
-
-def fit(jobs: list[Job], lengths: tuple[int, int]) -> None:
-    """A step's time is the difference between two lengths. The fit is of relative errors."""
-    print(f"{hardware(DEVICE)}. Microseconds a step.\n\n| layer | rank | measured | model | plan |\n{'|---' * 5}|")
-    equations, processors = [], describe_device(torch.device(DEVICE.type, 0)).processors
-    for job in jobs:
-        runner = LoopRunner(job)
-        (layout,), (cell, batch) = runner.kernel.layouts, job.layer
-        if not runner.kernel.is_gluon:
-            continue
-        calls = [runner.loop(steps) for steps in lengths]  # a graph does not keep its inputs alive
-        short, long = microseconds([graphed(call) for call in calls], DEVICE, 0.005)
-        measured, step = (long - short) / (lengths[1] - lengths[0]), (layout.loop, layout.plan, layout.arithmetic.bytes)
-        waves, counts = ceil_div(layout.plan.row_tiles(batch), layout.plan.resident(processors)), work(*step)
-        equations.append([waves * counts.get(name, 0) / measured for name in MICROSECONDS])
-        name = f"{cell} B={batch} {job.dtype}{' backward' * job.backward}"
-        plan = f"{layout.plan.warps} warps; {'; '.join(layout.describe())}"
-        print(f"| {name} | {job.rank} | {measured:.2f} | {waves * step_time(*step):.2f} | {plan} |", flush=True)
-    constants, residual = nnls(np.array(equations), np.ones(len(equations)))
-    print(f"\nThese are off by {residual / len(equations) ** 0.5:.0%} (root mean square):")
-    print({name: float(f"{value:.2g}") for name, value in zip(MICROSECONDS, constants, strict=True)})
+    report(*sweep(args.jobs, args.rounds))
 
 
 if __name__ == "__main__":

@@ -25,7 +25,11 @@ class Setting:
     arithmetic: Arithmetic = field(default_factory=lambda: Arithmetic("float32"))
     masked: bool = False
     training: bool = False
-    gluon: bool = False
+    gluon: bool | None = None
+    """None does as `backend="auto"`."""
+
+    def takes_gluon(self, device: Device) -> bool:
+        return device.is_hopper if self.gluon is None else self.gluon
 
     def variant(self, scan: Scan) -> Variant:
         gradients = frozenset([INPUT, *map(weight_key, range(len(scan.weights)))])
@@ -51,10 +55,9 @@ class Listing:
             self.entries += [Entry(launch_title(scans), *pair) for pair in planned[key]]
 
     def _plan(self, launch: Launch) -> Kernel | Unplannable:
+        setting, device = self.setting, self.setting.device
         try:
-            return kernel_for(
-                launch, self.setting.batch, self.setting.device, self.setting.arithmetic, Choice(self.setting.gluon)
-            )
+            return kernel_for(launch, setting.batch, device, setting.arithmetic, Choice(setting.takes_gluon(device)))
         except Unplannable as error:
             return error
 

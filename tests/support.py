@@ -48,9 +48,9 @@ def to_exact(tree):
     return rnnc.map_state(convert, tree)
 
 
-def random_state(model, batch):
+def random_state(model, batch, device=None):
     """Positive, since some cells divide by a state."""
-    return rnnc.map_state(lambda zeros: torch.rand_like(zeros).requires_grad_(), model.zero_state(batch))
+    return rnnc.map_state(lambda zeros: torch.rand_like(zeros, device=device).requires_grad_(), model.zero_state(batch))
 
 
 def gradients(results, sources, **keywords):

@@ -123,7 +123,7 @@ def test_binaries_build_with_no_gpu(tmp_path):
     assert ".target sm_90" in run_python(*command, "--emit", "ptx")
 
 
-@pytest.mark.parametrize("stage, expected", [("ir", "loop {"), ("triton", "@triton.jit"), ("llvm", '%"c_next"')])
+@pytest.mark.parametrize("stage, expected", [("ir", "loop {"), ("triton", "@gluon.jit"), ("llvm", '%"c_next"')])
 def test_emit_prints_a_stage_and_writes_nothing(stage, expected, cli, tmp_path):
     assert expected in cli("compile", shutil.copy(SPECS / "custom_cell.rnn", tmp_path), "--emit", stage)
     assert len(list(tmp_path.iterdir())) == 1

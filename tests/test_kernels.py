@@ -100,10 +100,12 @@ def test_too_little_shared_memory_leads_to_another_plan(triton_backend, tight_de
 )
 @pytest.mark.parametrize("cell", ["basic_lstm(W)", "gru(W)", "bidirectional { lstm(W, num_proj = 48) }"])
 @pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 3e-3), (torch.bfloat16, 2e-2), (torch.float16, 3e-3)])
-def test_real_sizes(batch, width, cell, dtype, tolerance, triton_backend):
+@pytest.mark.parametrize("name", ["auto", "triton"])
+def test_real_sizes(name, batch, width, cell, dtype, tolerance, triton_backend):
     model = triton_backend.compile(f"input 24 {cell.replace('W', str(width))}").to(dtype)
-    model.backend = model.precision = "auto"
-    assert "triton, because" in assert_matches_float64(model, batch, 6, tolerance, masked=batch % 16 > 0)
+    model.backend, model.precision = name, "auto"
+    expected = "gluon" if name == "auto" and torch.cuda.get_device_capability() == (9, 0) else "triton"
+    assert f"{expected}, because" in assert_matches_float64(model, batch, 6, tolerance, masked=batch % 16 > 0)
 
 
 @needs_cuda
@@ -169,7 +171,8 @@ def test_tuning_is_remembered(triton_backend, tight_device, cli, tmp_path, monke
     model, x = rnnc.load("m.rnn", backend="triton").to(triton_backend.device).freeze(), triton_backend.randn(2, 2, 3)
     before, want = model.explain(x), model(x)
     winner = re.search(
-        r"tuned basic_rnn_forward: .*; (a program.*)", cli("compile", "m.rnn", "--tune", "--batch=2", "--steps=1")
+        r"tuned basic_rnn_forward: .*; (a program.*)",
+        cli("compile", "m.rnn", "--tune", "--no-gluon", "--batch=2", "--steps=1"),
     )
     compiled.cache_clear()
     assert winner[1] in model.explain(x) and winner[1] not in before

@@ -23,6 +23,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 @pytest.mark.parametrize("dtype, layers, bias, batch_first, both", OPTIONS)
 @pytest.mark.parametrize("kind, extra", KINDS)
 def test_every_option_and_kind_of_input(kind, extra, dtype, layers, bias, batch_first, both, monkeypatch):
+    """The peer is in float64, since cuDNN's own error in float32 is as large as the tolerance."""
     monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "ieee")
     modules = []
     for library in (rnnc.nn, nn):
@@ -32,23 +33,25 @@ def test_every_option_and_kind_of_input(kind, extra, dtype, layers, bias, batch_
     torch.testing.assert_close(*(module.state_dict() for module in modules), rtol=0, atol=0)
     x = torch.randn(3, 3, 5, device=DEVICE, dtype=dtype, requires_grad=True)
     makers = [
-        lambda: x,
-        lambda: x[0],
-        lambda: pack_padded_sequence(x, [3, 2, 2], batch_first),
-        lambda: pack_padded_sequence(x, [1, 3, 2], batch_first, enforce_sorted=False),
+        lambda x: x,
+        lambda x: x[0],
+        lambda x: pack_padded_sequence(x, [3, 2, 2], batch_first),
+        lambda x: pack_padded_sequence(x, [1, 3, 2], batch_first, enforce_sorted=False),
     ]
+    modules[1].double()
     for make in makers:
-        state = rnnc.map_state(lambda leaf: torch.randn_like(leaf).requires_grad_(), modules[1](make())[1])
+        final = modules[1](make(x.double()))[1]
+        state = rnnc.map_state(lambda leaf: torch.randn_like(leaf, dtype=dtype).requires_grad_(), final)
         for hx in (None, state):
             results = []
-            for module in modules:
-                y, final = module(make(), hx)
-                assert isinstance(y, PackedSequence) == isinstance(make(), PackedSequence)
+            for module, cast in zip(modules, (lambda same: same, torch.Tensor.double), strict=True):
+                y, final = module(make(cast(x)), None if hx is None else rnnc.map_state(cast, hx))
+                assert isinstance(y, PackedSequence) == isinstance(make(x), PackedSequence)
                 values = [nn.utils.rnn.pad_packed_sequence(y)[0] if isinstance(y, PackedSequence) else y, final]
                 results.append([values, gradients(values, [x, hx, *module.parameters()])])
             assert_near(*results, 2e-5)
         with torch.no_grad():
-            assert_near(modules[0](make(), state)[1], results[1][0][1], 2e-5)
+            assert_near(modules[0](make(x), state)[1], results[1][0][1], 2e-5)
 
 
 @pytest.mark.parametrize("grad", [False, True])

@@ -12,12 +12,10 @@ from rnnc.passes.plan_cost import shared_bytes
 from rnnc.passes.plan_registers import plan_registers, ranked_plans
 
 
-def kernels(body, batch, dtype="bfloat16", target="cuda:90", ieee=False, **flags):
+def kernels(body, batch, dtype="bfloat16", target="cuda:90", ieee=False, gluon=False, **flags):
     network = check(source_of(f"model M {{ input 8 {body} }}"))
-    return [
-        entry.kernel
-        for entry in Listing(network, Setting(TARGETS[target], batch, Arithmetic(dtype, ieee), **flags)).entries
-    ]
+    setting = Setting(TARGETS[target], batch, Arithmetic(dtype, ieee), gluon=gluon, **flags)
+    return [entry.kernel for entry in Listing(network, setting).entries]
 
 
 MEASURED_BEST = {  # (batch, width): rows, units, warps, transposed

@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, given, note, seed, settings
 from hypothesis import strategies as st
 from random_specs import chance, random_spec
 from reference import run_network
-from support import ROOT, gradients, is_interpreted, leaves, random_state, relative_error, to_exact
+from support import ROOT, exact_copy, gradients, is_interpreted, leaves, random_state, relative_error, to_exact
 
 from rnnc.backends.cpu import run as native
 from rnnc.passes import plan_cost
@@ -62,13 +62,15 @@ def test_programs_that_once_failed(path, backend):
 
 def forms(backend, rng, monkeypatch):
     """A backend's name and a precision. Without a GPU, TF32's plans can be tried with exact products."""
-    if backend.name != "triton" or torch.cuda.is_available():
+    if backend.name != "triton":
         return backend.name, "ieee"
     if is_interpreted():
         return "triton", rng.choice(["auto", "auto", "ieee"])
     prices = random.Random(rng.randrange(1000))
-    monkeypatch.setattr("emulator.instructions.TF32_BITS", 2**32 - 1)
     monkeypatch.setattr("rnnc.passes.plan_registers.step_time", lambda *_: prices.random())  # any of Gluon's plans
+    if torch.cuda.is_available():
+        return rng.choice([("gluon", "auto"), ("triton", "ieee")])
+    monkeypatch.setattr("emulator.instructions.TF32_BITS", 2**32 - 1)
     return rng.choice([("gluon", "auto"), ("gluon", "auto"), ("triton", "auto"), ("triton", "ieee")])
 
 
@@ -87,7 +89,7 @@ def compare(spec, backend, rng, form):
     reset, all_states = torch.rand(batch, length) < 0.3 if chance(rng, 30) else None, chance(rng, 30)
     x = torch.randn(length, batch, 2 * network.input.width, device=backend.device).transpose(0, 1)[..., ::2]
     x[~live] = torch.nan
-    x, state = x.requires_grad_(), random_state(model, batch)
+    x, state = x.requires_grad_(), random_state(model, batch, backend.device)
 
     def laid_out(tensor):
         return tensor.transpose(0, 1) if network.time_major and tensor is not None else tensor
@@ -113,12 +115,14 @@ def compare(spec, backend, rng, form):
         found = gradients(got, [x, state, list(model.parameters())], create_graph=by_autograd)
         return [relative_error(a, b) for a, b in zip([*served, *got, *found], [*want, *want, *exact], strict=True)]
 
-    ours, bounds = errors(), [2e-5] * 2 * len(want) + [2e-4] * len(exact)
+    is_tf32 = x.is_cuda and model.precision == "auto"
+    bound = 3e-3 if is_tf32 else 2e-5
+    ours, bounds = errors(), [bound] * 2 * len(want) + [10 * bound] * len(exact)
     if not all(error <= bound for error, bound in zip(ours, bounds, strict=True)):
         # A few programs in a thousand cancel so badly that float32 cannot meet the bound. Such a one has to be exact
-        # in float64, and about as close in float32 as PyTorch's own ops come.
-        model.backend = "torch"
+        # in float64, and about as close in float32 as PyTorch's own ops come, or in TF32 as the plain loop does.
+        model.backend = "triton" if is_tf32 else "torch"
         bounds = [max(bound, 10 * error) for bound, error in zip(bounds, errors(), strict=True)]
         assert all(error <= bound for error, bound in zip(ours, bounds, strict=True)), ours
-        model, x, state = model.to("cpu", torch.float64), to_exact(x), to_exact(state)
+        model, x, state = exact_copy(model), to_exact(x), to_exact(state)
         assert all(error < 1e-10 for error in errors())

@@ -69,10 +69,20 @@ def _cpu_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     return None if machine.host() else "the native CPU code needs AVX2 or NEON"
 
 
+def _preferred(device: torch.device, dtype: torch.dtype) -> str:
+    if device.type != "cuda":
+        return "cpu"
+    if _gluon_obstacle(device, dtype):
+        return "triton"
+    from rnnc.backends.triton.run import describe_device
+
+    return "gluon" if describe_device(device).is_hopper else "triton"
+
+
 @cache
 def choose(requested: str, device: torch.device, dtype: torch.dtype) -> tuple[str, str]:
     """The backend and the reason for it."""
-    backend = requested if requested != "auto" else "triton" if device.type == "cuda" else "cpu"
+    backend = requested if requested != "auto" else _preferred(device, dtype)
     obstacles = {"triton": triton_obstacle, "gluon": _gluon_obstacle, "cpu": _cpu_obstacle}
     obstacle = obstacles[backend](device, dtype) if backend in obstacles else None
     if obstacle is None:

@@ -23,14 +23,15 @@ def tune(listing: Listing, steps: int, seconds: float = 0.1) -> Iterator[str]:
     )
     if obstacle := triton_obstacle(device, dtype):
         raise BackendError(f"--tune cannot run: {obstacle}")
-    from rnnc.backends.triton.run import TritonRunner, describe_device
+    from rnnc.backends.triton.run import TritonRunner, describe_device, interpreted
     from rnnc.backends.triton.tuning import CANDIDATES, remember
 
+    gluon = listing.setting.takes_gluon(describe_device(device)) and not interpreted()
     for launch in dict.fromkeys(entry.launch for entry in listing.entries if isinstance(entry.kernel, Kernel)):
         like = torch.empty((steps, batch) if launch.time_major else (batch, steps), dtype=dtype, device=device)
         runners: dict[str, tuple[int, TritonRunner]] = {}
         for rank in range(CANDIDATES):
-            runner = TritonRunner(launch, batch, device, arithmetic, listing.setting.gluon, rank)
+            runner = TritonRunner(launch, batch, device, arithmetic, gluon, rank)
             runners.setdefault(runner.kernel.source, (rank, runner))
         default = next(iter(runners.values()))[1].kernel
         inputs = random_inputs(launch, like)

@@ -36,7 +36,7 @@ class Emit(StrEnum):
 
 Target = Annotated[str | None, typer.Option(help=f"The GPU to plan for: {', '.join(TARGETS)}.")]
 Masked = Annotated[bool, typer.Option("--masked", help="Plan for calls with sequence lengths or a mask.")]
-Gluon = Annotated[bool, typer.Option("--gluon", help="Plan as backend=gluon does.")]
+Gluon = Annotated[bool | None, typer.Option(help="Plan as backend=gluon or triton does. Default: gluon for cuda:90.")]
 Training = Annotated[bool, typer.Option("--training", help="Plan the backward pass too.")]
 
 
@@ -66,7 +66,7 @@ def explain(
     dtype: Dtype = Dtype.float32,
     masked: Masked = False,
     training: Training = False,
-    gluon: Gluon = False,
+    gluon: Gluon = None,
     svg: Annotated[Path | None, typer.Option(help="Also draw the model and its cells' phases in this file.")] = None,
 ) -> None:
     """Show a model's shapes, and how its time loops would run on a GPU."""
@@ -93,7 +93,7 @@ def compile_spec(
     dtype: Dtype = Dtype.float32,
     masked: Masked = False,
     training: Training = False,
-    gluon: Gluon = False,
+    gluon: Gluon = None,
     tune: Annotated[
         bool, typer.Option("--tune", help="Time the best few plans on this GPU, and keep the fastest.")
     ] = False,
@@ -131,7 +131,7 @@ def compile_spec(
         print(f"wrote {output}, {'with' if values else 'without'} weights")
 
 
-def _setting(target: str | None, batch: int, dtype: Dtype, masked: bool, training: bool, gluon: bool) -> Setting:
+def _setting(target: str | None, batch: int, dtype: Dtype, masked: bool, training: bool, gluon: bool | None) -> Setting:
     if target is not None and target not in TARGETS:
         raise BackendError(f"there is no target {target!r}: choose from {', '.join(TARGETS)}")
     return Setting(

@@ -19,6 +19,11 @@ class Device:
     shared_bytes: int
     """The most shared memory that one program may use."""
 
+    @property
+    def is_hopper(self) -> bool:
+        """It has clusters and wgmma. The Gluon loop has been tested on it, and is the default there."""
+        return self.capability == 90
+
 
 TARGETS = {
     f"cuda:{device.capability}": device
@@ -102,6 +107,12 @@ class LoopPlan:
     def peers(self) -> int:
         """The size of the cluster, or 0."""
         return self.parts * self.cluster
+
+    @property
+    def form(self) -> str:
+        """How parts with weights in registers exchange, in the words of docs/kernels.md."""
+        way = "cluster" if self.cluster else "wide" if self.wide else "global" if self.exchanges else "alone"
+        return way + " shares" * any(product.group > 1 for product in self.products)
 
     @property
     def each(self) -> int:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from rnnc.ir.graph import Node
-from rnnc.passes.plan import KB, LoopPlan, ProductPlan
+from rnnc.passes.plan import KB, Device, LoopPlan, ProductPlan, ceil_div
 from rnnc.passes.split_gates import GateLoop
 
 MICROSECONDS = {
@@ -29,7 +29,14 @@ MICROSECONDS = {
     "share to add": 0.0017,
     "link in a chain of mma": 0.0057,
     "register spilled": 0.008,
+    "wide product": 0.03,
+    "KB polled by all programs": 3e-05,
+    "warp in an exchange": 0.003,
+    "peer in an exchange": 0.003,
+    "128 units loaded": 0.002,
 }
+DELAYS = {"global": 140, "global shares": 140, "wide": 140, "wide shares": 140}
+"""Cycles before the first poll, for each root of the KB polled."""
 Counts = Iterator[tuple[str, float]]
 
 
@@ -58,11 +65,17 @@ def _each(loop: GateLoop, plan: LoopPlan) -> int:
     return max(plan.each, plan.run(loop.has_sums))
 
 
-def work(loop: GateLoop, plan: LoopPlan, size: int) -> dict[str, float]:
-    """How much a step has of each thing that takes time."""
+def work(loop: GateLoop, plan: LoopPlan, size: int, batch: int, device: Device) -> dict[str, float]:
+    """How much a step of the whole batch has of each thing that takes time."""
+    tiles, resident = plan.row_tiles(batch), plan.resident(device.processors)
+    loads = sum(node.op == "load" and node.type.per_row for node in loop.nodes)
     sums = sum(any(node.op != "product" for node in phase) for phase in loop.phases)
     units = _each(loop, plan) * plan.warps / 4
-    counts = [("128 units", units), ("128 units in a phase of sums", sums * units)]
+    counts = [("128 units", units), ("128 units in a phase of sums", sums * units), ("128 units loaded", loads * units)]
+    counts += [
+        ("warp in an exchange", plan.warps * plan.exchanges),
+        ("peer in an exchange", plan.peers * plan.exchanges),
+    ]
     counts.append(("register spilled", spilled_registers(loop, plan, size)))
     counts.append(("cluster exchange" if plan.cluster else "global exchange", plan.exchanges))
     if plan.exchanges and not plan.cluster:
@@ -72,7 +85,8 @@ def work(loop: GateLoop, plan: LoopPlan, size: int) -> dict[str, float]:
         counts += [*_waiting(node, plan, product, size), *_multiplying(node, plan, product, size, stays)]
     totals: dict[str, float] = defaultdict(float)
     for name, count in counts:
-        totals[name] += count / KB if name.startswith("KB") else count
+        totals[name] += ceil_div(tiles, resident) * (count / KB if name.startswith("KB") else count)
+    totals["KB polled by all programs"] = totals["KB polled"] * min(tiles, resident) * plan.parts
     return totals
 
 
@@ -100,6 +114,7 @@ def _multiplying(node: Node, plan: LoopPlan, product: ProductPlan, size: int, st
         read = 32 * plan.warps * plan.each * product.gates
         yield "KB through shared memory", 4 * product.split * (plan.rows * columns + read)
     if plan.wide:
+        yield "wide product", 1
         yield "KB of wide weights", columns * share
         yield "KB of wide weights by 8 rows", columns * share * plan.rows // 8
         yield "KB of weights in shared memory", columns * sum(product.held[: product.staged]) * size
@@ -111,5 +126,5 @@ def _multiplying(node: Node, plan: LoopPlan, product: ProductPlan, size: int, st
         yield "KB through shared memory", (8 if plan.rows > 1 else 4) * plan.warps // product.split * share
 
 
-def step_time(loop: GateLoop, plan: LoopPlan, size: int) -> float:
-    return sum(MICROSECONDS[name] * count for name, count in work(loop, plan, size).items())
+def step_time(loop: GateLoop, plan: LoopPlan, size: int, batch: int, device: Device) -> float:
+    return sum(MICROSECONDS[name] * count for name, count in work(loop, plan, size, batch, device).items())

@@ -21,7 +21,7 @@ from rnnc.passes.plan import (
     power_of_two,
     round_up,
 )
-from rnnc.passes.plan_register_cost import polled_bytes, spilled_registers, step_time, weight_registers
+from rnnc.passes.plan_register_cost import DELAYS, polled_bytes, spilled_registers, step_time, weight_registers
 from rnnc.passes.split_gates import GateLoop
 
 _WEIGHT_REGISTERS = 128
@@ -73,11 +73,10 @@ def ranked_plans(loops: Sequence[GateLoop], batch: int, device: Device, size: in
 
 def _varied(launches: list[tuple[float, tuple[LoopPlan, ...]]]) -> list[tuple[LoopPlan, ...]]:
     """The cost model errs most between forms, so each further plan of a form moves back, and a search sees several."""
-    handicaps: dict[tuple[bool, ...], float] = {}
+    handicaps: dict[str, float] = {}
     scored = []
     for time, plans in launches:
-        plan = plans[0]
-        form = plan.exchanges > 0, plan.cluster, plan.wide, any(product.group > 1 for product in plan.products)
+        form = plans[0].form
         handicaps[form] = _HANDICAP * handicaps.get(form, 1)
         scored.append((time * handicaps[form], plans))
     return [plans for _, plans in sorted(scored, key=lambda pair: pair[0])]
@@ -86,16 +85,14 @@ def _varied(launches: list[tuple[float, tuple[LoopPlan, ...]]]) -> list[tuple[Lo
 def _priced(loop: GateLoop, batch: int, device: Device, size: int) -> Iterator[tuple[float, LoopPlan]]:
     for plan in dict.fromkeys(_candidates(loop, batch, device, size)) if loop.products else ():
         if _fits(loop, plan, device, size):
-            waves = ceil_div(plan.row_tiles(batch), plan.resident(device.processors))
-            yield waves * step_time(loop, plan, size), _timed(loop, plan, device, size)
+            yield step_time(loop, plan, size, batch, device), _timed(loop, plan, device, size)
 
 
 def _candidates(loop: GateLoop, batch: int, device: Device, size: int) -> Iterator[LoopPlan]:
-    is_hopper = device.capability == 90
     counts = sorted({ceil_div(loop.widths[0], 8 << shift) for shift in range(5)} - {1})
     outlines = [(parts, 0, False, False) for parts in (1, *loop.head_groups)]
     outlines += [(parts, len(loop.phases), False, False) for parts in counts]
-    if is_hopper:  # Triton launches no cluster of 9 to 15
+    if device.is_hopper:  # Triton launches no cluster of 9 to 15
         outlines += [(parts if parts <= 8 else 16, len(loop.phases), True, False) for parts in counts if parts <= 16]
         outlines += [(parts, len(loop.phases), False, True) for parts in counts]
     for (parts, exchanges, cluster, wide), warps in combinations(outlines, (8, 4)):
@@ -204,4 +201,4 @@ def _timed(loop: GateLoop, plan: LoopPlan, device: Device, size: int) -> LoopPla
     polled = max(polled_bytes(node, plan, product, size)[0] for node, product in pairs)
     slot = sum(plan.rows * product.depth * size for product in plan.products) * plan.resident(device.processors)
     between_fences = max(2, min(16, _RING_BYTES // (4 * slot)))
-    return replace(plan, slots=2 * between_fences + 3, delay=round(min(1100, 140 * math.sqrt(polled / KB))))
+    return replace(plan, slots=2 * between_fences + 3, delay=round(DELAYS[plan.form] * math.sqrt(min(64, polled / KB))))

@@ -159,11 +159,14 @@ class TritonRunner(HostRunner):
             )
         return lines
 
+    def __call__(self, like: Tensor, packed: Packed, *inputs: Tensor | None) -> Sequence[Tensor]:
+        if like.is_cuda and like.get_device() != torch._C._cuda_getDevice():  # Triton and cuBLAS use the current one
+            with torch.cuda.device_of(like):
+                return self(like, packed, *inputs)
+        return HostRunner.__call__(self, like, packed, *inputs)
+
     def _loops(self, like: Tensor, packed: Packed, *inputs: Tensor | None) -> Sequence[Tensor]:
         planned = self._planned
-        if like.is_cuda and like.get_device() != torch._C._cuda_getDevice():
-            with torch.cuda.device_of(like):
-                return self._loops(like, packed, *inputs)
         try:
             return planned.loops(like, packed, *inputs)
         except triton.OutOfResources:

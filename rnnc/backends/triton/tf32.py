@@ -43,14 +43,13 @@ def _multiply(left: Tensor, right: Tensor, out: Tensor) -> Tensor:
     if max(rows, depth) >= 2**31:
         raise BackendError("cuBLAS takes fewer than 2^31 rows times steps")
     (a, a_operation, a_distance), (b, b_operation, b_distance) = _operand(right), _operand(left)
-    with torch.cuda.device_of(out):
-        status = _gemm()(
-            torch.cuda.current_blas_handle(),  # with the current stream and its workspace
-            *(a_operation, b_operation, columns, rows, depth),
-            *(_ONE, a.data_ptr(), _FLOAT32, a_distance, b.data_ptr(), _FLOAT32, b_distance),
-            *(_ZERO, out.data_ptr(), _FLOAT32, columns),
-            *(_FAST_TF32, _DEFAULT_ALGORITHM),
-        )
+    status = _gemm()(
+        torch.cuda.current_blas_handle(),  # with the current device and stream, and its workspace
+        *(a_operation, b_operation, columns, rows, depth),
+        *(_ONE, a.data_ptr(), _FLOAT32, a_distance, b.data_ptr(), _FLOAT32, b_distance),
+        *(_ZERO, out.data_ptr(), _FLOAT32, columns),
+        *(_FAST_TF32, _DEFAULT_ALGORITHM),
+    )
     if status:
         raise BackendError(f"cublasGemmEx failed with status {status}")
     return out
