@@ -14,7 +14,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cache
-from itertools import product
+from itertools import cycle, islice, product
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -120,24 +120,24 @@ def measure(case: Case, plans: list[LoopPlan | None]) -> dict[LoopPlan | None, f
     want = first._loops(*arguments[0])
     for plan in plans:
         runner = LoopRunner(case, plan)
-        pairs = zip(runner._loops(*arguments[0]), want, strict=True)
-        if not all((a.float() - b).norm() <= 0.05 * b.float().norm() for a, b in pairs):
-            print(f"WRONG: {case}, {plan}", flush=True)
-        elif runner.kernel.is_gluon == (plan is not None):
-            short, long = device_times(runner, arguments)
-            times[plan] = (long - short) / (LENGTHS[1] - LENGTHS[0])
+        pairs = zip(runner._loops(*arguments[0]), want, strict=True)  # this compiles it
+        with turn:
+            if not all((a.float() - b).norm() <= 0.05 * b.float().norm() for a, b in pairs):
+                print(f"WRONG: {case}, {plan}", flush=True)
+            elif runner.kernel.is_gluon == (plan is not None):
+                short, long = device_times(runner, arguments)
+                times[plan] = (long - short) / (LENGTHS[1] - LENGTHS[0])
     return times
 
 
 def device_times(runner: LoopRunner, arguments: list[Any], rounds: int = 4) -> np.ndarray:
     events = [torch.cuda.Event(enable_timing=True) for _ in range(rounds * len(arguments) + 1)]
-    with turn:
-        torch.cuda._sleep(2_000_000)  # while Python queues the launches
-        events[0].record()
-        for given, event in zip(arguments * rounds, events[1:], strict=True):
-            runner._loops(*given)
-            event.record()
-        events[-1].synchronize()
+    torch.cuda._sleep(1_500_000)  # while Python queues the launches
+    events[0].record()
+    for given, event in zip(arguments * rounds, events[1:], strict=True):
+        runner._loops(*given)
+        event.record()
+    events[-1].synchronize()
     return 1e3 * np.reshape([*map(torch.cuda.Event.elapsed_time, events, events[1:])], (rounds, -1)).min(0)
 
 
@@ -154,21 +154,17 @@ def best_patience(timings: Timings) -> dict[str, tuple[float, float]]:
 
 def fit(timings: Timings) -> np.ndarray:
     """Minimises the time lost by picking the cheapest plan, and with less weight the error of each price."""
-    gains, rows = {form: gain for form, (_, gain) in best_patience(timings).items()}, []
-    for case, times in timings.items():
-        plans = [plan for plan in counts(case) if plan in times]
-        measured = np.log([times[plan] * gains.get(plan.form, 1) for plan in plans])
-        rows.append((np.array([counts(case)[plan] for plan in plans]), measured))
+    gains, most = {form: gain for form, (_, gain) in best_patience(timings).items()}, max(map(len, timings.values()))
+    rows = {case: [*islice(cycle(p for p in counts(case) if p in timings[case]), most)] for case in timings}
+    amounts = np.array([[counts(case)[plan] for plan in row] for case, row in rows.items()])
+    measured = np.log([[timings[case][plan] * gains.get(plan.form, 1) for plan in row] for case, row in rows.items()])
 
     def loss(logs: np.ndarray) -> float:
-        total = 0.0
-        for amounts, measured in rows:
-            prices = np.log(amounts @ (FIRST_GUESS * np.exp(logs)))
-            errors = np.logaddexp(10 * (prices - measured), -10 * (prices - measured)) / 10  # a smooth magnitude
-            total += softmax(-prices / 0.04) @ (measured - measured.min()) + errors.mean()
-        return total / len(rows) + 1e-4 * logs @ logs
+        prices = np.log(amounts @ (FIRST_GUESS * np.exp(logs)))
+        picked = (softmax(-prices / 0.04, axis=1) * measured).sum(1)
+        return np.mean(picked - measured.min(1)) + np.hypot(prices - measured, 0.05).mean() + 1e-4 * logs @ logs
 
-    fitted = FIRST_GUESS * np.exp(minimize(loss, np.zeros_like(FIRST_GUESS), method="L-BFGS-B", tol=1e-5).x)
+    fitted = FIRST_GUESS * np.exp(minimize(loss, np.zeros_like(FIRST_GUESS), method="L-BFGS-B", tol=1e-7).x)
     return np.array([float(f"{value:.2g}") for value in fitted])
 
 
