@@ -29,11 +29,6 @@ MICROSECONDS = {
     "share to add": 0.0017,
     "link in a chain of mma": 0.0057,
     "register spilled": 0.008,
-    "wide product": 0.03,
-    "KB polled by all programs": 3e-05,
-    "warp in an exchange": 0.003,
-    "peer in an exchange": 0.003,
-    "128 units loaded": 0.002,
 }
 DELAYS = {"global": 140, "global shares": 140, "wide": 140, "wide shares": 140}
 """Cycles before the first poll, for each root of the KB polled."""
@@ -68,14 +63,9 @@ def _each(loop: GateLoop, plan: LoopPlan) -> int:
 def work(loop: GateLoop, plan: LoopPlan, size: int, batch: int, device: Device) -> dict[str, float]:
     """How much a step of the whole batch has of each thing that takes time."""
     tiles, resident = plan.row_tiles(batch), plan.resident(device.processors)
-    loads = sum(node.op == "load" and node.type.per_row for node in loop.nodes)
     sums = sum(any(node.op != "product" for node in phase) for phase in loop.phases)
     units = _each(loop, plan) * plan.warps / 4
-    counts = [("128 units", units), ("128 units in a phase of sums", sums * units), ("128 units loaded", loads * units)]
-    counts += [
-        ("warp in an exchange", plan.warps * plan.exchanges),
-        ("peer in an exchange", plan.peers * plan.exchanges),
-    ]
+    counts = [("128 units", units), ("128 units in a phase of sums", sums * units)]
     counts.append(("register spilled", spilled_registers(loop, plan, size)))
     counts.append(("cluster exchange" if plan.cluster else "global exchange", plan.exchanges))
     if plan.exchanges and not plan.cluster:
@@ -86,7 +76,6 @@ def work(loop: GateLoop, plan: LoopPlan, size: int, batch: int, device: Device) 
     totals: dict[str, float] = defaultdict(float)
     for name, count in counts:
         totals[name] += ceil_div(tiles, resident) * (count / KB if name.startswith("KB") else count)
-    totals["KB polled by all programs"] = totals["KB polled"] * min(tiles, resident) * plan.parts
     return totals
 
 
@@ -114,7 +103,6 @@ def _multiplying(node: Node, plan: LoopPlan, product: ProductPlan, size: int, st
         read = 32 * plan.warps * plan.each * product.gates
         yield "KB through shared memory", 4 * product.split * (plan.rows * columns + read)
     if plan.wide:
-        yield "wide product", 1
         yield "KB of wide weights", columns * share
         yield "KB of wide weights by 8 rows", columns * share * plan.rows // 8
         yield "KB of weights in shared memory", columns * sum(product.held[: product.staged]) * size
