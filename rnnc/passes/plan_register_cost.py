@@ -62,7 +62,7 @@ def _each(loop: GateLoop, plan: LoopPlan) -> int:
 
 def work(loop: GateLoop, plan: LoopPlan, size: int, batch: int, device: Device) -> dict[str, float]:
     """How much a step of the whole batch has of each thing that takes time."""
-    tiles, resident = plan.row_tiles(batch), plan.resident(device.processors)
+    waves = ceil_div(plan.row_tiles(batch), plan.resident(device.processors))
     sums = sum(any(node.op != "product" for node in phase) for phase in loop.phases)
     units = _each(loop, plan) * plan.warps / 4
     counts = [("128 units", units), ("128 units in a phase of sums", sums * units)]
@@ -75,7 +75,7 @@ def work(loop: GateLoop, plan: LoopPlan, size: int, batch: int, device: Device) 
         counts += [*_waiting(node, plan, product, size), *_multiplying(node, plan, product, size, stays)]
     totals: dict[str, float] = defaultdict(float)
     for name, count in counts:
-        totals[name] += ceil_div(tiles, resident) * (count / KB if name.startswith("KB") else count)
+        totals[name] += waves * (count / KB if name.startswith("KB") else count)
     return totals
 
 
