@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from rnnc.backends.source import indent
 from rnnc.backends.triton.emit import Choice, Kernel, kernel_for
+from rnnc.backends.triton.emit_bundle import BundleKernel, bundled
 from rnnc.ir.network import Network, Scan
 from rnnc.ir.printer import format_program
 from rnnc.ir.step import INPUT, weight_key
@@ -61,9 +62,12 @@ class Listing:
         except Unplannable as error:
             return error
 
-    def kernels(self) -> dict[str, Kernel]:
-        """The distinct kernels, by file name."""
-        distinct = {e.kernel.source: e.kernel for e in self.entries if isinstance(e.kernel, Kernel)}
+    def kernels(self) -> dict[str, Kernel | BundleKernel]:
+        """The distinct kernels, by file name: the loops, and then what short calls launch around them."""
+        loops = {entry.launch: entry.kernel for entry in self.entries if isinstance(entry.kernel, Kernel)}
+        ways = filter(None, (bundled(launch, self.setting.arithmetic) for launch in loops))
+        kernels: list[Kernel | BundleKernel] = [*loops.values(), *(kernel for way in ways for kernel in way.kernels)]
+        distinct = {kernel.source: kernel for kernel in kernels}
         return {f"{number}_{kernel.name}.py": kernel for number, kernel in enumerate(distinct.values())}
 
     def plan(self) -> str:

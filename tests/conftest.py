@@ -107,6 +107,15 @@ def tight_device(monkeypatch):
 
 
 @pytest.fixture
+def no_bundles(monkeypatch):
+    """Even short calls leave the products around the loop to PyTorch."""
+    monkeypatch.setattr("rnnc.backends.triton.run.bundled", lambda *_: None)
+    compiled.cache_clear()
+    yield
+    compiled.cache_clear()
+
+
+@pytest.fixture
 def threads(monkeypatch):
     """Sets the count of threads, among which the native CPU code shares any amount of work."""
     monkeypatch.setattr(native, "_WORK_TO_FORK", 1)

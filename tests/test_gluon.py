@@ -8,7 +8,7 @@ from test_plans import kernels
 from rnnc.passes import plan_registers
 from rnnc.passes.plan import TARGETS
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("no_bundles")]
 pytest.importorskip("triton")
 compiles = pytest.mark.skipif(is_interpreted(), reason="needs a GPU or the emulator")
 TOLERANCES = {torch.float16: 3e-3, torch.bfloat16: 2e-2, torch.float32: 3e-3}

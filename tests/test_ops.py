@@ -58,9 +58,9 @@ def test_derivative_matches_finite_differences(name):
             torch.testing.assert_close((evaluate(leaves, [derivative], tensors)[0] * direction).sum(), numeric)
 
 
-def test_only_derivatives_and_comparisons_lack_a_derivative():
+def test_only_comparisons_and_the_ops_of_later_passes_lack_a_derivative():
     lacking = {name for name, op in OPS.items() if not op.vjp}
-    assert lacking == {"less", "total", "outer", "outers", "diagonal_blocks"}
+    assert lacking == {"less", "total", "outer", "outers", "diagonal_blocks", "bundle", "item"}
 
 
 EXPECTED = {

@@ -63,7 +63,7 @@ def test_operands_in_any_layout(rows, depth, columns, triton_backend, gemm_calls
             assert_near([tf32.matmul(left, right), tf32.outer(left.t(), right, left)], [want, want], 1e-6)
 
 
-def test_training_leaves_the_process_wide_switch_alone(triton_backend, gemm_calls):
+def test_training_leaves_the_process_wide_switch_alone(triton_backend, gemm_calls, no_bundles):
     model = triton_backend.compile("input 5 lstm(12, num_proj = 6) gru(4)")
     model.precision = "auto"
     assert_matches_float64(model, 3, 4, 1e-5 if is_interpreted() else 3e-3)

@@ -30,7 +30,7 @@ def uses_tf32(precision: str, dtype: torch.dtype) -> bool:
     """Whether float32 products may round their operands, which follows the switch that nn.LSTM follows."""
     if precision == "ieee" or dtype is not torch.float32:
         return False
-    return bool(torch.backends.cudnn.rnn.fp32_precision == "tf32")  # type: ignore[attr-defined]
+    return torch._C._get_fp32_precision_getter("cuda", "rnn") == "tf32"  # torch.backends takes microseconds to find it
 
 
 def triton_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
@@ -38,7 +38,7 @@ def triton_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
         return f"the Triton kernels do not compute in {dtype_name(dtype)}"
     if find_spec("triton") is None:
         return "Triton is not installed"
-    from rnnc.backends.triton.run import interpreted
+    from rnnc.backends.triton.launcher import interpreted
 
     return None if interpreted() else _device_obstacle(device)
 
@@ -54,7 +54,7 @@ def _device_obstacle(device: torch.device) -> str | None:
 def _gluon_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     if obstacle := triton_obstacle(device, dtype):
         return obstacle
-    from rnnc.backends.triton.run import interpreted
+    from rnnc.backends.triton.launcher import interpreted
 
     return "Gluon has no interpreter" if interpreted() else None
 

@@ -23,7 +23,8 @@ def tune(listing: Listing, steps: int, seconds: float = 0.1) -> Iterator[str]:
     )
     if obstacle := triton_obstacle(device, dtype):
         raise BackendError(f"--tune cannot run: {obstacle}")
-    from rnnc.backends.triton.run import TritonRunner, describe_device, interpreted
+    from rnnc.backends.triton.launcher import interpreted
+    from rnnc.backends.triton.run import TritonRunner, describe_device
     from rnnc.backends.triton.tuning import CANDIDATES, remember
 
     gluon = listing.setting.takes_gluon(describe_device(device)) and not interpreted()

@@ -128,6 +128,9 @@ _TABLE = [
     Op("total", "torch.sum(torch.flatten({0}, 0, -2), 0)", collective=True),
     Op("outer", "outer({0}, {1}, like)", collective=True),
     Op("outers", lambda node: f"outers(outer, like, {_places(node)})", collective=True),
+    # Only the host's side of a GPU program holds these two.
+    Op("bundle", lambda node: f"bundles[{node.attrs[0]}](like, {_places(node)})"),
+    Op("item", lambda node: f"{{0}}[{node.attrs[0]}]"),
 ]
 OPS = {op.name: op for op in _TABLE}
 

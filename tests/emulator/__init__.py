@@ -32,11 +32,12 @@ def install(target, execute=run_grid):
             with open(compiled[metadata.hash], encoding="utf-8") as file:
                 return parse(file.read())
 
-        kernel, count = SimpleNamespace(code=code, **metadata._asdict()), len(source.signature)
+        kernel, types = SimpleNamespace(code=code, **metadata._asdict()), source.signature.values()
 
         def launch(clusters, y, z, stream, function, sizes, *rest):
             _, kernel.peers, kernel.shared = sizes
-            execute(kernel, clusters * kernel.peers, rest[-count:-1])
+            arguments = zip(rest[-len(types) :], types, strict=True)
+            execute(kernel, clusters * kernel.peers, [value for value, type in arguments if type != "constexpr"])
 
         return launch
 

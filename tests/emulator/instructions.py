@@ -146,12 +146,13 @@ def _st(warp, options, address, sources):
     memory[places] = stored
     warp.grid.signals += "relaxed" in options or "release" in options
     if space == "shared":
-        warp.program.unfenced[places] = warp.number + 1
+        warp.program.unfenced[places], warp.program.stored_after[places] = warp.number + 1, warp.barriers
 
 
 def _fence(warp, options):
     if "proxy" in options:
         warp.program.unfenced[warp.program.unfenced == warp.number + 1] = 0
+        warp.fenced_after = warp.barriers  # the reader's own fence will do, once a barrier has shown it the store
     else:
         warp.finish_wipes("global")
 
@@ -236,7 +237,8 @@ def _described(warp, descriptor, lines, type, transposed):
     else:
         at = start + line // 8 * stride + line % 8 * width + k * size % width + k * size // width * leading
     at = at ^ (at >> 7 & width // 16 - 1) << 4
-    assert not warp.program.unfenced[at].any(), "wgmma reads a store that no proxy fence has followed"
+    unfenced = warp.program.unfenced[at] * (warp.program.stored_after[at] >= warp.fenced_after)
+    assert not unfenced.any(), "wgmma reads a store that no proxy fence has followed"
     warp.reading.append((at, warp.program.shared[at]))
     return _widened(warp.program.shared.view(TYPES[type])[at // size], type)
 

@@ -25,6 +25,7 @@ def run_grid(kernel, programs, arguments):
         shared = cluster.shared[number % kernel.peers]
         program = SimpleNamespace(number=number, shared=shared, cluster=cluster, warps=kernel.num_warps, arrivals=0)
         program.unfenced = np.zeros(kernel.shared, np.uint8)  # for each byte, the warp that has yet to fence it, from 1
+        program.stored_after = np.zeros(kernel.shared, int)  # and how many barriers came before the store
         running.append([Warp(grid, program, n).run(kernel.code()) for n in range(kernel.num_warps)])
     with np.errstate(all="ignore"):
         while running:
@@ -54,6 +55,7 @@ class Warp:
         self.registers = {name: np.full(32, value, np.uint32) for name, value in special.items()}
         self.active, self.is_whole, self.signals_seen = LANES >= 0, True, None
         self.wipes, self.reading = {"shared": [], "global": []}, []
+        self.barriers = self.fenced_after = 0
 
     def finish_wipes(self, space):
         for memory, places in self.wipes[space]:
@@ -114,6 +116,8 @@ class Warp:
                     while self.signals_seen == self.grid.signals:
                         yield
                     self.signals_seen = None
+            elif name == "brx":
+                following = [(operands[1][self.get(operands[0], "u32")[0]], lanes)]
             elif name == "barrier":
                 self.finish_wipes("shared")
                 cluster = self.program.cluster
@@ -126,6 +130,7 @@ class Warp:
                 program = self.program
                 goal = (program.arrivals // program.warps + 1) * program.warps
                 program.arrivals += 1
+                self.barriers += 1
                 while program.arrivals < goal:
                     yield
             else:

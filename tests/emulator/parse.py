@@ -15,7 +15,7 @@ class Instruction(NamedTuple):
 
 def parse(text):
     text = re.sub(r"//.*|\.loc\s.*", "", text.split(".section")[0].split(".file")[0])
-    instructions, labels, branches = [], {}, []
+    instructions, labels, branches, tables = [], {}, [], []
     for statement in text[text.index("{", text.index(".entry")) :].split(";"):
         found = re.fullmatch(r"((?:[\s{}]|[\w$]+:(?!:))*)(?:@(\S+)\s+)?(\S*)(.*)", statement, re.DOTALL)
         labels |= dict.fromkeys(re.findall(r"([\w$]+):", found[1]), len(instructions))
@@ -23,10 +23,16 @@ def parse(text):
         if name:
             operands = [*map(_operand, re.findall(r"\{.*?\}|\[.*?\]|[^\s,]+", found[4]))]
             instructions.append(Instruction(found[2] or "", name, options, operands))
+        if options == ["branchtargets"]:  # each `brx` follows its table
+            tables.append(re.findall(r"[\w$]+", found[4]))
+        if name == "brx":
+            operands[1] = tables[-1]
         if name == "bra":  # inline assembly repeats its labels, and only jumps backward
             branches.append((operands, labels.get(operands[0])))
     for operands, earlier in branches:
         operands[0] = labels[operands[0]] if earlier is None else earlier
+    for table in tables:
+        table[:] = map(labels.get, table)
     return instructions
 
 

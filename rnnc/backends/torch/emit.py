@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from rnnc.backends.source import Writer, indent, tuple_of, wrapped
-from rnnc.ir.graph import Node, walk
+from rnnc.ir.graph import Node, dependents, walk
 from rnnc.ir.names import Names
 from rnnc.ir.ops import OPS
 from rnnc.ir.step import Loop, Program
@@ -25,7 +25,7 @@ _SUPPORT: tuple[str, ...] = (
     "stack",
 )
 _SUPPORT += ("variance", "wide_dtype", "widen")
-_RESERVED = (*_SUPPORT, "torch", "run", "loops", "like", "packed", "kept", "sequence", "rows", "t", "length")
+_RESERVED = (*_SUPPORT, "torch", "run", "loops", "bundles", "like", "packed", "kept", "sequence", "rows", "t", "length")
 
 
 def _spelling(node: Node) -> str:
@@ -54,8 +54,9 @@ def function_source(inputs: Sequence[Node], outputs: Sequence[Node]) -> str:
 
 
 def host_source(launch: Launch, products: str) -> str:
-    """`run(loops, like, packed, *inputs) -> outputs`, where `loops(like, packed, *reads and states)` is a backend's.
+    """`run(loops, bundles, like, packed, *inputs) -> outputs`.
 
+    `loops(like, packed, *reads and states)` and `bundles` are a backend's.
     `products` names the module that `matmul` and `outer` come from.
     """
     names = Names(_RESERVED)
@@ -63,7 +64,8 @@ def host_source(launch: Launch, products: str) -> str:
     for program in launch.programs:
         loop, roots = program.loop, [*program.loop.reads, *program.results.values()]
         # Frozen weights are cut and joined only once.
-        fixed = [node for node in program.before if not node.type.per_row]
+        varying = dependents(program.before, lambda node: node.type.per_row)
+        fixed = [node for node in program.before if node not in varying]
         others = [node for node in (*program.before, *program.after) if node not in fixed]
         used = {*roots, *(arg for node in others for arg in node.args)}
         made = [node for node in fixed if node.args and node in used]
@@ -87,7 +89,7 @@ def host_source(launch: Launch, products: str) -> str:
         body.insert(0, "rows = like.shape[:2]")
     return _module(
         *functions,
-        [*wrapped("def run(", ["loops", "like", "packed", *parameters], "):"), *indent(body)],
+        [*wrapped("def run(", ["loops", "bundles", "like", "packed", *parameters], "):"), *indent(body)],
         products=products,
     )
 

@@ -15,7 +15,12 @@ from rnnc.ir.graph import Graph, Type
 from rnnc.ir.ops import FUNCTIONS
 from rnnc.passes.launch import Launch
 
+Function = Callable[..., Sequence[Tensor]]
 _precision_lock = threading.RLock()
+
+
+def host(launch: Launch, loops: Function, products: str, bundles: Sequence[Function] = ()) -> Function:
+    return partial(load(host_source(launch, products))["run"], loops, bundles)
 
 
 class HostRunner:
@@ -27,12 +32,11 @@ class HostRunner:
     def __init__(
         self,
         launch: Launch,
-        loops: Callable[..., Sequence[Tensor]],
+        loops: Function,
         exact: bool = False,
         products: str = SUPPORT,
     ) -> None:
-        self._run: Callable[..., Sequence[Tensor]] = partial(load(host_source(launch, products))["run"], loops)
-        self._exact = exact
+        self._run, self._exact = host(launch, loops, products), exact
 
     def __call__(self, like: Tensor, packed: Packed, *inputs: Tensor | None) -> Sequence[Tensor]:
         if not self._exact:

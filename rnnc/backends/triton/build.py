@@ -14,6 +14,7 @@ from triton.experimental.gluon._runtime import GluonASTSource
 from rnnc.backends.source import load
 from rnnc.backends.triton.cache import checked_cache
 from rnnc.backends.triton.emit import Kernel
+from rnnc.backends.triton.emit_bundle import BundleKernel
 from rnnc.errors import BackendError
 from rnnc.passes.plan import Device
 
@@ -33,15 +34,16 @@ class Binary:
         )
 
 
-def build(kernel: Kernel, device: Device) -> Binary:
+def build(kernel: Kernel | BundleKernel, device: Device) -> Binary:
     if triton.knobs.runtime.interpret:
         raise BackendError("Triton cannot build GPU binaries while TRITON_INTERPRET is set: unset it")
     # What Triton infers at run time, where pointers come from PyTorch's allocator, so that it finds this binary.
     aligned = {(n,): [["tt.divisibility", 16]] for n, type in enumerate(kernel.signature.values()) if "*" in type}
-    if not triton.__version__.startswith("3.6."):
+    constants = {name: True for name, type in kernel.signature.items() if type == "constexpr"}
+    if constants and not triton.__version__.startswith("3.6."):
         aligned[(len(kernel.signature) - 1,)] = []
     source = (GluonASTSource if kernel.is_gluon else ASTSource)(
-        load(kernel.source)[kernel.name], kernel.signature, {"TOGETHER": True}, aligned
+        load(kernel.source)[kernel.name], kernel.signature, constants, aligned
     )
     with checked_cache():
         compiled = triton.compile(source, GPUTarget("cuda", device.capability, 32), kernel.options(together=True))

@@ -3,35 +3,39 @@
 from collections.abc import Iterator, Sequence
 from itertools import count
 
-from rnnc.backends.source import indent, tuple_of
+from rnnc.backends.source import indent, tuple_of, wrapped
 from rnnc.backends.triton.emit import Kernel
+from rnnc.backends.triton.emit_bundle import BundleKernel
 from rnnc.backends.triton.layout import Layout
 from rnnc.backends.triton.layout_gluon import GluonLayout
 
 _HEADER = """\
-from torch import float32, uint8
+from torch import bfloat16, float16, float32, uint8
 from rnnc.backends.runner import kept
+from rnnc.backends.torch.support import cast
 from rnnc.backends.triton.operands import aligned, in_place, pack
 """
 
 
 def launch_source(kernel: Kernel, time_axis: int) -> str:
-    """`bind(launch, layouts, tiles, rings)` gives `loops(like, packed, *reads and states) -> writes and final states`.
+    """`bind(launch, empty, layouts, tiles, rings)` gives `loops(like, packed, *reads and states)`.
 
-    `launch` takes the kernel's arguments up to the length. `rings` counts the tiles that each loop has scratch for.
+    That returns the writes and the final states. `launch` takes the kernel's arguments up to the length.
+    `rings` counts the tiles that each loop has scratch for.
     """
     numbers = count()
     parameters, body, arguments, results = ([] for _ in range(4))
     for index, layout in enumerate(kernel.layouts):
-        source = layout.loop.source
+        source, dtype = layout.loop.source, layout.arithmetic.dtype
         reads, initial, writes, final = (
             [f"v{next(numbers)}" for _ in group]
             for group in (source.reads, source.states, source.writes, source.states)
         )
         for name, write in zip(writes, source.writes, strict=True):
-            body.append(f"{name} = empty((first, second, {write.value.type.width}){', dtype=float32' * write.wide})")
+            own = "float32" if write.wide else dtype
+            body.append(f"{name} = {_empty('first', 'second', write.value.type.width, dtype=own)}")
         for name, state in zip(final, source.states, strict=True):
-            body.append(f"{name} = empty((batch, {state.value.type.width}))")
+            body.append(f"{name} = {_empty('batch', state.value.type.width, dtype=dtype)}")
         arguments += [*(f"aligned({reads[n]})" for n in layout.vectors), *_matrices(layout, index, reads)]
         # An absent state is a flag and any pointer, which needs neither a fill nor another compilation.
         arguments += [
@@ -46,7 +50,7 @@ def launch_source(kernel: Kernel, time_axis: int) -> str:
         results += [*writes, *final]
     batch, length = ("first", "second") if time_axis else ("second", "first")
     loops = [
-        "(first, second, *_), empty = like.shape, like.new_empty",
+        "first, second, *_ = like.shape",
         f"batch = {batch}",
         *body,
         "launch(",
@@ -55,7 +59,28 @@ def launch_source(kernel: Kernel, time_axis: int) -> str:
         f"return {tuple_of(results)}",
     ]
     bind = [f"def loops(like, packed, {', '.join(parameters)}):", *indent(loops), "return loops"]
-    return "\n".join([_HEADER, "def bind(launch, layouts, tiles, rings):", *indent(bind)])
+    return "\n".join([_HEADER, "def bind(launch, empty, layouts, tiles, rings):", *indent(bind)])
+
+
+def bundle_source(kernel: BundleKernel, dtype: str, time_axis: int) -> str:
+    """`bind(launch, empty)` gives `bundle(like, *operands) -> results`. `launch` is a Launcher."""
+    operands = {f"v{n}": "float32" if value.wide else dtype for n, value in enumerate(kernel.bundle.operands)}
+    results = [f"result{n}" for n in range(len(kernel.bundle.results))]
+    body = ["first, second, *_ = like.shape", "rows = first * second"]
+    for name, (_, type, wide) in zip(results, kernel.bundle.results, strict=True):
+        shape = *("first", "second") * type.per_row, *(type.shape or (1,))
+        body.append(f"{name} = {_empty(*shape, dtype='float32' if wide else dtype)}")
+    given = (f"aligned(cast({name}, {own}))" for name, own in operands.items())
+    arguments = [kernel.programs, *given, *results, "first" if time_axis else "second", "rows"]
+    body += [*wrapped("launch(", arguments, ")"), f"return {tuple_of(results)}"]
+    bind = [f"def bundle(like, {', '.join(operands)}):", *indent(body), "return bundle"]
+    return "\n".join([_HEADER, "def bind(launch, empty):", *indent(bind)])
+
+
+def _empty(*shape: int | str, dtype: str) -> str:
+    sizes = [str(size) for size in shape]
+    strides = (" * ".join(sizes[axis + 1 :]) or "1" for axis in range(len(sizes)))
+    return f"empty(({tuple_of(sizes)}), ({tuple_of(strides)}), {dtype})"
 
 
 def _matrices(layout: Layout, index: int, reads: Sequence[str]) -> Iterator[str]:

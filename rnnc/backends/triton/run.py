@@ -1,12 +1,10 @@
 """Launching generated kernels."""
 
 from collections.abc import Callable, Sequence
-from copy import copy
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import triton
 from torch import Tensor
@@ -14,24 +12,22 @@ from torch import Tensor
 from rnnc.backends.runner import Packed
 from rnnc.backends.source import load
 from rnnc.backends.torch.emit import SUPPORT, loops_source
-from rnnc.backends.torch.run import HostRunner, warn_of_fallback
+from rnnc.backends.torch.run import Function, HostRunner, host, warn_of_fallback
 from rnnc.backends.triton import tf32
-from rnnc.backends.triton.cache import checked_cache, ensure_writable
+from rnnc.backends.triton.cache import ensure_writable
 from rnnc.backends.triton.emit import Choice, Kernel, kernel_for
-from rnnc.backends.triton.emit_launch import launch_source
+from rnnc.backends.triton.emit_bundle import BundleKernel, bundled
+from rnnc.backends.triton.emit_launch import bundle_source, launch_source
+from rnnc.backends.triton.launcher import Launcher, allocator, interpreted, launcher
 from rnnc.backends.triton.tuning import tuned_rank
 from rnnc.passes.launch import Launch
-from rnnc.passes.plan import KB, Arithmetic, Device, round_up
+from rnnc.passes.plan import KB, Arithmetic, Device
 
 INTERPRETER = Device("Triton's interpreter", 90, 8, 227 * KB)
 """Few processors, because it runs the programs one after another."""
 _FAILURE = f"Triton {triton.__version__} failed to compile its kernel"
 _failed: set[str] = set()
 """The sources of such kernels. Each batch size is planned anew, and should not wait for the same failure."""
-
-
-def interpreted() -> bool:
-    return bool(triton.knobs.runtime.interpret)
 
 
 @cache
@@ -44,21 +40,27 @@ def describe_device(device: torch.device) -> Device:
     return Device(gpu.name, 10 * gpu.major + gpu.minor, gpu.multi_processor_count, shared_bytes)
 
 
+class _Task(NamedTuple):
+    launch: Launch
+    batch: int
+    arithmetic: Arithmetic
+    empty: Callable[..., Tensor]
+
+
 class _Planned:
     """A kernel and its grid. `loops` runs it."""
 
-    def __init__(
-        self, launch: Launch, batch: int, device: Device, arithmetic: Arithmetic, choice: Choice, may_wait: bool = True
-    ) -> None:
-        self.batch, self.device, self.choice = batch, device, choice
+    def __init__(self, task: _Task, device: Device, choice: Choice, may_wait: bool = True) -> None:
+        launch, batch, arithmetic, empty = task
+        self.device, self.choice = device, choice
         self.kernel = kernel = kernel_for(launch, batch, device, arithmetic, choice, interpreted())
-        self.function = define(kernel)
         self.tiles, all_tiles = kernel.tiles(batch, device.processors), kernel.tiles(batch, None)
         self.persistent = not kernel.exchanges or (may_wait and can_wait(kernel.programs(self.tiles), device))
         if not self.persistent:
             self.tiles = all_tiles
-        self.loops: Callable[..., Sequence[Tensor]] = load(launch_source(kernel, launch.time_axis))["bind"](
+        self.loops: Function = load(launch_source(kernel, launch.time_axis))["bind"](
             self._run_whole if self.persistent else self._run_steps,
+            empty,
             kernel.layouts,
             self.tiles,
             self.tiles if kernel.is_gluon else all_tiles,
@@ -85,33 +87,26 @@ class _Planned:
             given[final].copy_(arguments[final])
 
     def _launch(self, *arguments: Any) -> None:
-        """Triton's own lookup of a binary takes a fifth of a short call, and only the length's type can differ."""
+        """Only the length's type can differ from call to call."""
         if (key := arguments[-2] >> 31) not in self._compiled:
             self._compiled[key] = self._compile(arguments)
         self._compiled[key](*arguments)
 
     def _compile(self, arguments: Sequence[Any]) -> Callable[..., None]:
-        kernel, programs = self.kernel, self.kernel.programs(self.tiles)
-        if interpreted():  # its NumPy would warn about unused lanes
-            return np.errstate(all="ignore")(partial(self.function[programs, 1, 1], **kernel.options(self.persistent)))
-        with checked_cache():
-            binary = self.function.warmup(*arguments, grid=(programs, 1, 1), **kernel.options(self.persistent))
-            if kernel.spare_bytes:
-                # Triton knows nothing of the rings in shared memory. Its own clusters share every tile, so these
-                # programs are compiled alone and only launched together.
-                binary, peers = copy(binary), kernel.peers or 1
-                shared = round_up(binary.metadata.shared, KB) + kernel.spare_bytes
-                binary.metadata = binary.metadata._replace(shared=shared)
-                binary.packed_metadata, programs = (kernel.warps, peers, shared), programs // peers
-            run, driver = binary.run, triton.runtime.driver.active
-        stream = partial(driver.get_current_stream, driver.get_current_device())
-        return lambda *given: run(
-            programs, 1, 1, stream(), binary.function, binary.packed_metadata, None, None, None, *given
-        )
+        return partial(launcher(self.kernel, arguments, self.persistent), self.kernel.programs(self.tiles))
 
 
-def define(kernel: Kernel) -> Any:
-    return load(kernel.source)[kernel.name]
+def _bundle(kernel: BundleKernel, task: _Task) -> Function:
+    compiled: Launcher | None = None
+
+    def launch(*arguments: Any) -> None:
+        nonlocal compiled
+        compiled = compiled or launcher(kernel, arguments[1:])
+        compiled(*arguments)
+
+    source = bundle_source(kernel, task.arithmetic.dtype, task.launch.time_axis)
+    bundle: Function = load(source)["bind"](launch, task.empty)
+    return bundle
 
 
 def can_wait(programs: int, device: Device) -> bool:
@@ -133,14 +128,15 @@ class TritonRunner(HostRunner):
     ):
         is_cuda = device.type == "cuda"
         is_tf32 = is_cuda and arithmetic.dtype == "float32" and not arithmetic.ieee
-        super().__init__(launch, self._loops, is_cuda and arithmetic.ieee, tf32.__name__ if is_tf32 else SUPPORT)
-        self._launch, self._arithmetic = launch, arithmetic
+        self._products = tf32.__name__ if is_tf32 else SUPPORT
+        super().__init__(launch, self._loops, is_cuda and arithmetic.ieee, self._products)
+        self._task, self._short_ways = _Task(launch, batch, arithmetic, allocator(device)), cache(self._short_way)
         target = describe_device(device)
         if rank is None:
             rank = tuned_rank(
                 kernel_for(launch, batch, target, arithmetic, Choice(gluon), interpreted()), batch, target
             )
-        self._planned = _Planned(launch, batch, target, arithmetic, Choice(gluon, rank))
+        self._planned = _Planned(self._task, target, Choice(gluon, rank))
 
     @property
     def kernel(self) -> Kernel:
@@ -150,20 +146,32 @@ class TritonRunner(HostRunner):
         planned = self._planned
         if planned.kernel.source in _failed:
             return [f"a Python loop of PyTorch ops, since {_FAILURE}"]
-        lines = planned.kernel.describe(planned.batch, planned.device)
+        lines = planned.kernel.describe(self._task.batch, planned.device)
         if planned.choice.gluon and not planned.kernel.is_gluon:
             lines.append("in plain Triton: Gluon takes 16-bit or TF32 products whose weights fit on the chip")
         if not planned.persistent:
             lines.append(
                 f"launched step by step, since these programs cannot wait for each other on {planned.device.name}"
             )
+        if like.shape[0] * like.shape[1] <= self._short_ways(False)[0]:
+            lines.append("the call is short, so the products around the loop are bundled into Triton launches")
         return lines
 
     def __call__(self, like: Tensor, packed: Packed, *inputs: Tensor | None) -> Sequence[Tensor]:
         if like.is_cuda and like.get_device() != torch._C._cuda_getDevice():  # Triton and cuBLAS use the current one
             with torch.cuda.device_of(like):
                 return self(like, packed, *inputs)
+        (most_rows, short), shape = self._short_ways(packed is not None), like.shape
+        if shape[0] * shape[1] <= most_rows:
+            return short(like, packed, *inputs)
         return HostRunner.__call__(self, like, packed, *inputs)
+
+    def _short_way(self, frozen: bool) -> tuple[int, Function]:
+        """Up to how many rows times steps a call is short, and what runs it."""
+        if (way := bundled(self._task.launch, self._task.arithmetic, frozen)) is None:
+            return 0, self._run
+        bundles = [_bundle(kernel, self._task) for kernel in way.kernels]
+        return way.most_rows, host(way.launch, self._loops, self._products, bundles)
 
     def _loops(self, like: Tensor, packed: Packed, *inputs: Tensor | None) -> Sequence[Tensor]:
         planned = self._planned
@@ -172,22 +180,17 @@ class TritonRunner(HostRunner):
         except triton.OutOfResources:
             # The planner only estimates what Triton will allocate. Nothing has run yet, so plan for less.
             smaller = replace(planned.device, shared_bytes=planned.device.shared_bytes * 3 // 4)
-            self._planned = _Planned(
-                self._launch, planned.batch, smaller, self._arithmetic, Choice(planned.choice.gluon)
-            )
+            self._planned = _Planned(self._task, smaller, Choice(planned.choice.gluon))
         except RuntimeError as error:
             if "PassManager" in str(error) and planned.kernel.is_gluon:
-                self._planned = _Planned(self._launch, planned.batch, planned.device, self._arithmetic, Choice())
+                self._planned = _Planned(self._task, planned.device, Choice())
             elif "PassManager" in str(error):  # Triton 3.6 and 3.7 fail on a few cells with many small products
                 warn_of_fallback(_FAILURE)
                 _failed.add(planned.kernel.source)
-                self._planned = _Planned(self._launch, planned.batch, planned.device, self._arithmetic, planned.choice)
+                self._planned = _Planned(self._task, planned.device, planned.choice)
             elif planned.persistent and ("cooperative" in str(error) or "cluster" in str(error)):
                 # The GPU is shared, and offers fewer processors than it has.
-                may_wait = planned.kernel.peers > 0
-                self._planned = _Planned(
-                    self._launch, planned.batch, planned.device, self._arithmetic, Choice(), may_wait
-                )
+                self._planned = _Planned(self._task, planned.device, Choice(), may_wait=planned.kernel.peers > 0)
             else:
                 raise
         return self._loops(like, packed, *inputs)

@@ -1,0 +1,241 @@
+"""Bundle the products, totals and joins around a loop, so that one launch does all that are ready together.
+
+    v = outer(h, d_z);  d_R = v[..., :n];  d_U = v[..., n:]         both = bundle(h, d_z, R, U)
+    d_x = d_z @ transpose(concat R, U)                        ->    d_R, d_U, d_x = both[0], both[1], both[2]
+
+A bundle reads blocks of its operands where they lie and writes blocks of its results, so no cut or join is ever made
+for its sake. That is for short calls, where launching an op takes longer than running it.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise, product
+from typing import Literal, NamedTuple
+
+from rnnc.ir.graph import ROWS, Node, Type, concat, dependents, rewrite, spans, walk
+from rnnc.ir.step import Program
+from rnnc.passes.hoist import around
+
+Pair = tuple[int, int]
+"""Down and across. A vector counts as one row, and so does a per-row value."""
+_ORIGIN = 0, 0
+_VIEWS = ("slice", "transpose")
+
+
+class Block(NamedTuple):
+    """Part of a contiguous tensor, read as a matrix. `tensor` counts a bundle's operands, or its results."""
+
+    tensor: int
+    offset: int
+    strides: Pair
+
+
+class Term(NamedTuple):
+    """The product of two blocks, or the sum of one's rows."""
+
+    blocks: tuple[Block, ...]
+    depth: int | Literal["batch", "rows"]
+    """A call's `rows` are its batch times its steps."""
+
+
+class Job(NamedTuple):
+    """A `product` of some terms, a `total` or a `copy`. With `rows` of None it is per-row."""
+
+    kind: str
+    rows: int | None
+    columns: int
+    terms: tuple[Term, ...]
+
+
+class Value(NamedTuple):
+    name: str
+    type: Type
+    wide: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Bundle:
+    operands: list[Value]
+    results: list[Value]
+    jobs: dict[Job, list[Block]]
+    """Each with the blocks of the results that it fills."""
+
+
+class _Piece(NamedTuple):
+    """The block at `start` of `node`, which lies `at` some place in a larger one. All are in `node`'s own axes."""
+
+    node: Node
+    start: Pair
+    size: Pair
+    at: Pair = _ORIGIN
+    transposed: bool = False
+
+    def outside(self, pair: Pair) -> Pair:
+        return pair[::-1] if self.transposed else pair
+
+
+def bundle_products(programs: Iterable[Program], joins: bool) -> tuple[list[Program], list[Bundle]]:
+    """For the host, whose `bundle` ops index the list. Without `joins`, weights are joined for the loop as before."""
+    bundles: list[Bundle] = []
+    return [_Bundler(program, joins, bundles).program() for program in programs], bundles
+
+
+class _Bundler:
+    def __init__(self, program: Program, joins: bool, bundles: list[Bundle]) -> None:
+        self.source, self.joins, self.bundles = program, joins, bundles
+        self.reads, self.results = list(program.loop.reads), dict(program.results)
+        self.written = {write.value for write in program.loop.writes}
+        self.wide = {write.value for write in program.loop.writes if write.wide}
+        self.wide |= {node for key, node in program.inputs.items() if key in program.wide}
+
+    def program(self) -> Program:
+        while targets := self._ready(self.reads, {}):
+            self._bundle(targets)
+        while targets := self._ready([], self.results):
+            self._bundle(targets)
+        program = around(replace(self.source.loop, reads=tuple(self.reads)), self.results, self.source.wide)
+        unread = [node for node in self.source.inputs.values() if node.op != "state" and node not in program.before]
+        return replace(program, before=(*unread, *program.before))
+
+    def _is_work(self, node: Node) -> bool:
+        if node in self.written:
+            return False
+        if node.op == "concat":
+            return self.joins and not node.type.per_row
+        return node.op in ("matmul", "outer", "outers", "total") and node.args[0].type.per_row
+
+    def _ready(self, reads: list[Node], results: dict[str, Node]) -> dict[Node | str, Node]:
+        """What has to become a tensor, and needs nothing else that a bundle will make. A key stands for a result."""
+        targets: dict[Node | str, Node] = {
+            key: node
+            for key, node in results.items()
+            if not node.type.per_row and (node.op in _VIEWS or self._is_work(node))
+        }
+        pending = [*reads, *(node for key, node in results.items() if key not in targets)]
+        pending += [operand for node in targets.values() for operand in self._operands(node)]
+        while found := [n for n in walk(pending, self._ends_search) if self._is_work(n) and n not in targets]:
+            targets |= {node: node for node in found}
+            pending = [operand for node in found for operand in self._operands(node)]
+        later = dependents(walk(targets.values(), self.written.__contains__), targets.__contains__)
+        return {key: node for key, node in targets.items() if later.isdisjoint(self._operands(node))}
+
+    def _ends_search(self, node: Node) -> bool:
+        return node in self.written or self._is_work(node)
+
+    def _operands(self, target: Node) -> list[Node]:
+        operands: list[Node] = []
+        for _ in self._jobs(target, 0, operands):
+            pass
+        return operands
+
+    def _bundle(self, targets: dict[Node | str, Node]) -> None:
+        operands: list[Node] = []
+        jobs = defaultdict(list)
+        for number, node in enumerate(targets.values()):
+            for job, block in self._jobs(node, number, operands):
+                jobs[job].append(block)
+        bundle = Bundle([*map(self._value, operands)], [*map(self._value, targets.values())], dict(jobs))
+        graph = operands[0].graph
+        made = graph.node("bundle", operands, Type((), per_row=True), (len(self.bundles),)).named("bundled")
+        self.bundles.append(bundle)
+        items = {key: graph.node("item", (made,), node.type, (n,)) for n, (key, node) in enumerate(targets.items())}
+
+        def stops(node: Node) -> bool:
+            return node in items or node in self.written or node.op == "item"
+
+        roots = [*self.reads, *self.results.values()]
+        new = rewrite(roots, graph, lambda node, args: items.get(node, node) if stops(node) else None, stops)
+        self.reads = [new[node] for node in self.reads]
+        self.results = {key: items.get(key) or new[node] for key, node in self.results.items()}
+
+    def _value(self, node: Node) -> Value:
+        def is_product(node: Node) -> bool:
+            return node.op in ("matmul", "outer", "outers", "item")
+
+        sources = walk([node], lambda node: node in self.written or is_product(node))
+        return Value(node.name, node.type, not self.wide.isdisjoint(sources))
+
+    def _pieces(self, whole: _Piece) -> Iterator[_Piece]:
+        """Follow a block back through slices, joins and transposes."""
+        node, start, size, at, transposed = whole
+        if node in self.written or node.op not in (*_VIEWS, "concat", "outers"):
+            yield whole
+        elif node.op == "outers":
+            yield from self._pieces(whole._replace(node=concat((a.outer(node.args[-1]) for a in node.args[:-1]), ROWS)))
+        elif node.op == "transpose":
+            yield from self._pieces(_Piece(node.args[0], start[::-1], size[::-1], at[::-1], not transposed))
+        elif node.op == "slice":
+            yield from self._pieces(whole._replace(node=node.args[0], start=_moved(start, *node.attrs[:2])))
+        else:
+            axis = node.attrs[0]
+            for part, low, high in spans(node.args, axis):
+                skipped, end = max(0, low - start[axis]), min(size[axis], high - start[axis])
+                if skipped < end:
+                    box = _moved(start, axis, skipped - low), _moved(size, axis, end - skipped - size[axis])
+                    yield from self._pieces(_Piece(part, *box, _moved(at, axis, skipped), transposed))
+
+    def _columns(self, vector: Node, start: int, count: int) -> Iterator[_Piece]:
+        return self._pieces(_Piece(vector, (0, start), (1, count)))
+
+    def _jobs(self, target: Node, number: int, operands: list[Node]) -> Iterator[tuple[Job, Block]]:
+        """For result `number`. What they read is added to `operands`."""
+
+        def read(piece: _Piece, transposed: bool = False) -> Block:
+            if piece.node not in operands:
+                operands.append(piece.node)
+            return _block(operands.index(piece.node), piece.node, piece.start, transposed)
+
+        def fills(piece: _Piece, down: int = 0, across: int = 0) -> Block:
+            return _block(number, target, piece.outside((piece.at[0] + down, piece.at[1] + across)), piece.transposed)
+
+        for piece in self._pieces(_Piece(target, _ORIGIN, _size(target))):
+            node, (row, column), (rows, columns) = piece[:3]
+            if not self._is_work(node):
+                yield Job("copy", rows, columns, (Term((read(piece),), 1),)), fills(piece)
+            elif node.op == "total":
+                for part in self._columns(node.args[0], column, columns):
+                    term = Term((read(part),), "batch" if part.node.op == "final" else "rows")
+                    yield Job("total", 1, part.size[1], (term,)), fills(piece, *part.at)
+            elif node.op == "outer":
+                sides = self._columns(node.args[0], row, rows), self._columns(node.args[1], column, columns)
+                for left, right in product(*sides):
+                    term = Term((read(left, transposed=True), read(right)), "rows")
+                    yield Job("product", left.size[1], right.size[1], (term,)), fills(piece, left.at[1], right.at[1])
+            else:
+                for start, stop, pairs in self._factors(*node.args):
+                    terms = (Term((read(v), read(m, m.transposed)), v.size[1]) for v, m in pairs)
+                    yield Job("product", None, stop - start, tuple(terms)), fills(piece, 0, start)
+
+    def _factors(self, vector: Node, matrix: Node) -> Iterator[tuple[int, int, Sequence[tuple[_Piece, _Piece]]]]:
+        """Ranges of a product's columns, and for each the pieces of the vector and of the matrix that make it."""
+        depth, width = matrix.type.shape
+        cuts = {piece.outside(piece.at)[1] for piece in self._pieces(_Piece(matrix, _ORIGIN, (depth, width)))}
+        for start, stop in pairwise(sorted({*cuts, width})):
+            pairs = [
+                (part, piece)
+                for part in self._columns(vector, 0, depth)
+                for piece in self._pieces(_Piece(matrix, (part.at[1], start), (part.size[1], stop - start)))
+            ]
+            yield start, stop, [(_beside(part, piece), piece) for part, piece in pairs]
+
+
+def _beside(vector: _Piece, matrix: _Piece) -> _Piece:
+    """The columns of `vector` that meet these rows of the matrix."""
+    first, count = matrix.outside(matrix.at)[0], matrix.outside(matrix.size)[0]
+    return vector._replace(start=_moved(vector.start, 1, first), size=(1, count))
+
+
+def _size(node: Node) -> Pair:
+    return node.type.shape[0] if node.type.is_matrix else 1, node.type.width
+
+
+def _moved(pair: Pair, axis: int, by: int) -> Pair:
+    return (pair[0] + by, pair[1]) if axis == ROWS else (pair[0], pair[1] + by)
+
+
+def _block(tensor: int, node: Node, start: Pair, transposed: bool) -> Block:
+    pitch = node.type.width
+    return Block(tensor, start[0] * pitch + start[1], (1, pitch) if transposed else (pitch, 1))

@@ -1,0 +1,97 @@
+"""Short calls, whose products around the loop are bundled into Triton launches."""
+
+import pytest
+import torch
+from support import assert_matches_float64, assert_near, exact_copy, is_interpreted, run_python
+
+import rnnc
+from rnnc.bench.compare import outputs_of, training_call
+
+pytestmark = pytest.mark.gpu
+pytest.importorskip("triton")
+TOLERANCES = {torch.float16: 3e-3, torch.bfloat16: 2e-2, torch.float32: 1e-5 if is_interpreted() else 3e-3}
+CELLS = """
+cell apart(n) {
+  state h: n
+  param Wr: [input, n]
+  param Wu: [n, input]
+  param Ur: [n, n]
+  param Uu: [n, n]
+  param one: [n] = 0.1
+  param other: [n] = 0.2
+  param b: [n] = 0.3
+  r = sigmoid(x @ Wr + h @ Ur + (one + other))
+  h' = r * h + tanh(x @ transpose(Wu) + h @ transpose(Uu) + b)
+  output h'
+}
+cell chain(n) {
+  state h: n
+  param A: [input, 3]
+  param B: [3 + input, n]
+  param U: [n, n]
+  param V: [n + input, 2]
+  h' = tanh([tanh(x @ A), x] @ B + h @ U)
+  output [h', x] @ V
+}
+"""
+
+
+def compiled(body, dtype, backend):
+    model = backend.compile(f"{CELLS} model M {{ {body} }}").to(dtype)
+    model.precision = "auto"
+    return model
+
+
+@pytest.mark.parametrize(
+    "body, batch, length, dtype",
+    [
+        ("input 70 basic_rnn(66)", 33, 2, torch.float16),  # two tiles in every direction
+        ("input 5 bidirectional { gru(6, reset_after = true) }", 2, 3, torch.bfloat16),
+        ("input 5 apart(6)", 2, 3, torch.float32),
+        ("input 4 chain(7)", 2, 3, torch.float32),
+        ("input 3 layer_norm_lstm(8)", 2, 2, torch.float16),
+    ],
+)
+def test_values_and_gradients(body, batch, length, dtype, triton_backend):
+    model = compiled(body, dtype, triton_backend)
+    assert assert_matches_float64(model, batch, length, TOLERANCES[dtype]).count("bundled") == 2
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+@pytest.mark.parametrize("body", ["input 128 lstm(128)", "input 41 gru(75, reset_after = true)", "input 64 apart(96)"])
+def test_thousands_of_rows(body, dtype, triton_backend):
+    model = compiled(body, dtype, triton_backend)
+    assert assert_matches_float64(model, 333, 7, TOLERANCES[dtype]).count("bundled") == 2
+
+
+@pytest.mark.skipif(is_interpreted(), reason="the interpreter copies tensors with PyTorch")
+@pytest.mark.parametrize("body", ["input 5 apart(6)", "input 5 gru(6, reset_after = true)"])
+def test_pytorch_launches_nothing_in_a_training_step(body, triton_backend):
+    model = compiled(body, torch.float16, triton_backend)
+    model.backend = "gluon"  # the plain loop packs its weights
+    step = training_call(outputs_of(model), model, triton_backend.randn(2, 3, 5).half())
+    with torch.autograd.profiler.profile() as profile:
+        step()
+    names = {event.name for event in profile.function_events}
+    assert "_FunctionBackward" in names and names.isdisjoint(["aten::mm", "aten::cat", "aten::sum", "aten::copy_"])
+
+
+def test_frozen_weights_are_read_in_their_parts(triton_backend):
+    model, x = compiled("input 5 apart(6)", torch.float32, triton_backend), triton_backend.randn(2, 3, 5)
+    want = exact_copy(model)(x.cpu().double())
+    assert_near(model.freeze()(x), want, TOLERANCES[torch.float32])
+
+
+def test_long_calls_and_exact_products_are_left_to_cublas(triton_backend):
+    model = rnnc.compile("model M { input 512 lstm(512) }", backend="triton").to(triton_backend.device)
+    short, long = (torch.empty(1, device=triton_backend.device).expand(64, steps, 512) for steps in (1, 300))
+    assert "bundled" in model.explain(short) and "bundled" not in model.explain(long)
+    model.precision = "ieee"
+    assert "bundled" not in model.explain(short)
+
+
+@pytest.mark.skipif(not is_interpreted(), reason="the tests above have run")
+def test_in_the_emulator():
+    options = ["-q", "-p", "no:cacheprovider", "-k", "basic_rnn or (launches_nothing and apart)"]
+    assert "2 passed" in run_python("-m", "pytest", __file__, *options, env={"RNNC_EMULATE": "cuda:90"})
