@@ -27,13 +27,15 @@ KB = 1024
         ("bidirectional { forward { gru(90) } backward { basic_rnn(9) } }", 3, 120, "loop 1: "),
     ],
 )
-def test_programs_that_wait_for_each_other(body, batch, shared_kb, expected, triton_backend, tight_device, persistent):
+def test_programs_that_wait_for_each_other(
+    body, batch, shared_kb, expected, triton_backend, tight_device, persistent, no_bundles
+):
     tight_device(shared_kb * KB)
     model = triton_backend.compile(f"input 3 {body}")
     model.precision = "auto"
     explanation = assert_matches_float64(model, batch, 4, 1e-5 if is_interpreted() else 2e-3)
     assert expected in explanation and "step by step" not in explanation
-    assert persistent is None or len(persistent) == 2  # forward and backward
+    assert persistent, no_bundles is None or len(persistent) == 2  # forward and backward
 
 
 @pytest.mark.parametrize("width", [1, 37, 650, 2048])

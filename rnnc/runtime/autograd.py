@@ -45,8 +45,10 @@ def _traceable(call: Call, inputs: Sequence[Tensor | None]) -> list[Tensor]:
 
 
 def _spread_out(recurrence: Recurrence, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
-    by_position = dict(zip(recurrence.differentiated, gradients, strict=True))
-    return [by_position.get(position) for position in range(len(recurrence.inputs))]
+    spread: list[Tensor | None] = [None] * len(recurrence.inputs)
+    for position, gradient in zip(recurrence.differentiated, gradients, strict=True):
+        spread[position] = gradient
+    return spread
 
 
 class _Function(torch.autograd.Function):

@@ -22,7 +22,7 @@ class Dataflow:
             (isinstance(n, ir.Dropout) and n.p > 0) or (isinstance(n, ir.Scan) and n.cell.noises)
             for n in network.layers
         )
-        self._hides_padding = _padding_could_reach_gradients(network)
+        self.hides_padding = _padding_could_reach_gradients(network)
 
         slots: dict[ir.Layer, int] = {layer: n for n, layer in enumerate((network.input, *network.layers))}
         positions = {name: n for n, name in enumerate(self.weights.names)}
@@ -52,7 +52,7 @@ class Dataflow:
             spent.append(slot)
 
     def run(self, x: Tensor, context: Context) -> list[Tensor]:
-        values = {0: zero_padding(x, context.live) if self._hides_padding else x}
+        values = {0: zero_padding(x, context.live) if self.hides_padding else x}
         for stage, (sources, targets, spent) in zip(self.stages, self.wiring, strict=True):
             for slot, value in zip(targets, stage(context, [values[slot] for slot in sources]), strict=True):
                 values[slot] = value

@@ -19,7 +19,7 @@ from rnnc.runtime.autograd import is_transformed
 from rnnc.runtime.dataflow import Dataflow
 from rnnc.runtime.explain import explain_call
 from rnnc.runtime.express import MAX_STAGES, Express, Kind
-from rnnc.runtime.express_gpu import gpu_express
+from rnnc.runtime.express_layers import AutogradWriter, GpuWriter
 from rnnc.runtime.stages import Context
 
 
@@ -93,29 +93,32 @@ class Engine:
             return None
         if torch.compiler.is_compiling() or torch._C._is_any_autocast_enabled() or is_transformed():
             return None
+        differentiates = packed is None and torch.is_grad_enabled()
         key: tuple[object, ...] = kind, bound.backend, bound.precision
         if packed is None:
-            if torch.is_grad_enabled() or not all(map(is_plain, weights)):
+            key += differentiates, weights[0].device, weights[0].dtype
+        if packed is None and not differentiates:
+            if not all(map(is_plain, weights)):
                 return None
-            key += weights[0].device, weights[0].dtype
             weights = [weight.contiguous() for weight in weights]
         built = self._express if packed is None else packed
         if (express := built.get(key, False)) is False:
-            express = built[key] = self._build_short_cut(bound, kind)
+            express = built[key] = self._build_short_cut(bound, kind, differentiates)
         return express(inputs, state, weights, lengths, mask) if express else None
 
-    def _build_short_cut(self, bound: Bound, kind: Kind) -> Express | None:
+    def _build_short_cut(self, bound: Bound, kind: Kind, differentiates: bool) -> Express | None:
         like, flow = bound.weights[0], self.flow
         if len(flow.stages) > MAX_STAGES or not like.is_floating_point() or not all(map(is_plain, bound.weights)):
             return None
+        settings = flow, kind, like, bound.backend, bound.precision, bound.packed
+        if differentiates:  # on other devices, the test for autocast may miss it
+            return AutogradWriter(*settings).function() if like.is_cpu or like.is_cuda else None
         backend, _ = choose(bound.backend, like.device, like.dtype)
         if backend == "cpu":
             from rnnc.runtime.express_cpu import cpu_express
 
             return cpu_express(flow, kind, None if bound.packed is None else bound.weights)
-        if backend == "torch":
-            return None
-        return gpu_express(flow, kind, like, bound.backend, bound.precision, bound.packed)
+        return None if backend == "torch" else GpuWriter(*settings).function()
 
     def _input(self, inputs: Any, weights: list[Tensor], axes: tuple[str, ...]) -> Tensor:
         like = weights[0] if weights else arguments.as_tensor(inputs, "the input")

@@ -1,4 +1,4 @@
-"""A short cut for plain inference, where a short call takes less time than the general path's Python.
+"""A short cut for plain calls, where a short call takes less time than the general path's Python.
 
 It is one generated function for the whole model. It takes only arguments that need no conversion, and returns None
 for any others, which the general path then handles or explains.
@@ -31,13 +31,6 @@ MAX_STAGES = 200
 """Python takes quadratic time to compile a much longer function."""
 
 
-def _unfit(name: str, elsewhere: str, dtype: str = "dtype") -> str:
-    """torch's TensorGuards would be faster, but it aborts the process on a nested tensor."""
-    is_other = f"type({name}) is not Tensor or {name}.dtype is not {dtype} or {elsewhere.format(name)}"
-    is_lazy = f"{name}.is_neg() or {name}._is_zerotensor()"
-    return f"{is_other} or not {name}.is_contiguous() or {name}.requires_grad or {is_lazy}"
-
-
 def recurrence_for(stage: Scans, kind: Kind, backend: str, precision: str) -> Recurrence:
     return compiled(Call(stage.digest, backend, precision, kind == "ragged", False, False, False, ()))
 
@@ -51,6 +44,7 @@ class ExpressWriter(ABC):
     absent: str
     present: str
     """How `initial{n}` holds a state."""
+    differentiates = False
 
     def __init__(self, flow: Dataflow, kind: Kind, dtype: torch.dtype) -> None:
         self.flow, self.kind, self.one_step = flow, kind, kind == "step"
@@ -71,10 +65,16 @@ class ExpressWriter(ABC):
         self.objects.append(value)
         return f"object{len(self.objects) - 1}"
 
+    def _unfit(self, name: str, dtype: str = "dtype") -> str:
+        """torch's TensorGuards would be faster, but it aborts the process on a nested tensor."""
+        is_other = f"type({name}) is not Tensor or {name}.dtype is not {dtype} or {self.elsewhere.format(name)}"
+        is_odd = f"not {name}.is_contiguous() or {name}.is_neg() or {name}._is_zerotensor()"
+        return f"{is_other} or {is_odd}" + f" or {name}.requires_grad" * (not self.differentiates)
+
     def _check_input(self) -> Iterator[str]:
         flow = self.flow
         axes = ["batch"] if self.one_step else ["batch", "length"] if flow.time_axis else ["length", "batch"]
-        yield f"if {_unfit('v0', self.elsewhere, 'int64' if flow.ids else 'dtype')}: return None"
+        yield f"if {self._unfit('v0', 'int64' if flow.ids else 'dtype')}: return None"
         yield "shape = v0.shape"
         yield f"if len(shape) != {len(axes) + (not flow.ids)} or 0 in shape: return None"
         if not flow.ids:
@@ -96,7 +96,7 @@ class ExpressWriter(ABC):
 
     def _unpack(self, layout: StateLayout, name: str, numbers: Iterator[int]) -> Iterator[str]:
         if layout.children is None:
-            yield f"if {_unfit(name, self.elsewhere)} or {name}.shape != (batch, {layout.tree}): return None"
+            yield f"if {self._unfit(name)} or {name}.shape != (batch, {layout.tree}): return None"
             yield f"initial{next(numbers)} = {self.present.format(name)}"
             return
         parts = [f"{name}_{n}" for n in range(len(layout.children))]
