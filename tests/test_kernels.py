@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from support import assert_matches_float64, assert_near, is_interpreted
+from support import assert_matches_float64, assert_near, is_interpreted, run_python
 
 import rnnc
 from rnnc.runtime.recurrence import compiled
@@ -66,11 +66,11 @@ def test_a_refused_cooperative_launch_runs_step_by_step(triton_backend, tight_de
 def test_a_kernel_that_triton_fails_to_compile_is_left_to_pytorch(triton_backend, tight_device, monkeypatch):
     tries = []
 
-    def fail(planned, _):
+    def fail(planned):
         tries.append(planned.kernel.name)
         raise RuntimeError("PassManager::run failed")
 
-    monkeypatch.setattr("rnnc.backends.triton.run._Planned._compile", fail)
+    monkeypatch.setattr("rnnc.backends.triton.run._Planned._launcher", fail)
     monkeypatch.setattr("rnnc.backends.triton.run._failed", set())
     model = triton_backend.compile("input 3 bidirectional { gru(9) }")
     with pytest.warns(UserWarning, match="failed to compile"):
@@ -179,3 +179,12 @@ def test_tuning_is_remembered(triton_backend, tight_device, cli, tmp_path, monke
     compiled.cache_clear()
     assert winner[1] in model.explain(x) and winner[1] not in before
     assert_near(model(x), want, 2e-3)
+
+
+@needs_cuda
+@pytest.mark.parametrize("length", [-1, 4])
+def test_the_gpu_refuses_a_length_out_of_range(length):
+    """In a process of its own, since CUDA cannot go on after that."""
+    model, x = "rnnc.compile('model M { input 2 basic_rnn(2) }').cuda()", "torch.ones(2, 3, 2).cuda()"
+    with pytest.raises(AssertionError, match="each sequence_length is out of range"):
+        run_python("-c", f"import rnnc, torch; {model}({x}, torch.tensor([3, {length}]).cuda())[0].cpu()")

@@ -1,5 +1,6 @@
 """Checking a call's arguments and turning them into tensors on the model's device."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from rnnc.backends.runner import is_plain
 from rnnc.errors import InputError, InputTypeError
 from rnnc.runtime.state import StateLayout
 
@@ -90,8 +92,10 @@ def flags(value: Any, name: str, shape: tuple[int, ...], device: torch.device) -
     return moved(tensor, device)
 
 
-def live_steps(sequence_length: Any, mask: Any, x: Tensor, time_axis: int) -> Tensor | None:
-    """Which steps are real, laid out like the first two axes of `x`. None if all are."""
+def live_steps(
+    sequence_length: Any, mask: Any, x: Tensor, time_axis: int, mark: Callable[[Tensor, int], Tensor] | None = None
+) -> Tensor | None:
+    """Which steps are real, laid out like the first two axes of `x`. None if all are. `mark` is a backend's way."""
     if sequence_length is None:
         return None if mask is None else flags(mask, "mask", tuple(x.shape[:2]), x.device)
     if mask is not None:
@@ -99,7 +103,11 @@ def live_steps(sequence_length: Any, mask: Any, x: Tensor, time_axis: int) -> Te
     lengths, batch, length = integers(sequence_length, "sequence_length"), x.shape[1 - time_axis], x.shape[time_axis]
     if lengths.shape != (batch,):
         raise InputError(f"sequence_length must have shape [{batch}], but it has {list(lengths.shape)}")
-    check_range(lengths, length, "each sequence_length")
+    mark = mark if mark and is_plain(lengths) else None
+    if mark is None or lengths.is_cpu:
+        check_range(lengths, length, "each sequence_length")
+    if mark:
+        return mark(moved(lengths, x.device), length)
     steps = torch.arange(length, device=x.device)
     return steps.unsqueeze(1 - time_axis) < moved(lengths, x.device).unsqueeze(time_axis)
 

@@ -90,9 +90,12 @@ class ExpressWriter(ABC):
 
     def _live(self) -> Iterator[str]:
         if self.kind == "ragged":
-            yield f"live = {self._object(live_steps)}(lengths, mask, v0, {self.flow.time_axis})"
+            yield f"live = {self._object(live_steps)}(lengths, mask, v0, {self.flow.time_axis}, {self._marker()})"
             yield f"if not {self._object(is_plain)}(live): return None"
             yield "live = live.contiguous()"
+
+    def _marker(self) -> str:
+        return "None"
 
     def _unpack(self, layout: StateLayout, name: str, numbers: Iterator[int]) -> Iterator[str]:
         if layout.children is None:

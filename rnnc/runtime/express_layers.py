@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rnnc.backends.runner import Packed, Runner
-from rnnc.backends.select import Runners
+from rnnc.backends.select import Runners, choose
 from rnnc.backends.source import tuple_of
 from rnnc.runtime import autograd
 from rnnc.runtime.dataflow import Dataflow
@@ -29,6 +29,13 @@ class _LayerWriter(ExpressWriter):
     def _live(self) -> Iterator[str]:
         yield from super()._live()
         yield from ["flags = live.unsqueeze(2)"] * (self.kind == "ragged")
+
+    def _marker(self) -> str:
+        if choose(self.backend, self.device, self.dtype)[0] not in ("triton", "gluon"):
+            return super()._marker()
+        from rnnc.backends.triton.lengths import step_marker
+
+        return self._object(step_marker(self.device, self.flow.time_axis))
 
     def _scans(self, stage: Scans, sources: list[int], targets: list[int]) -> Iterator[str]:
         inputs, outputs = [], []

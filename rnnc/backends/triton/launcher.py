@@ -1,6 +1,6 @@
-"""Launching a compiled kernel. Triton's own lookup of the binary would take a fifth of a short call."""
+"""Launching a kernel. Triton's own lookup of the binary would take a fifth of a short call."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from copy import copy
 from functools import partial
 from typing import Any
@@ -10,14 +10,8 @@ import torch
 import triton
 from torch import Tensor
 
-from rnnc.backends.source import load
 from rnnc.backends.triton.cache import checked_cache
-from rnnc.backends.triton.emit import Kernel
-from rnnc.backends.triton.emit_bundle import BundleKernel
 from rnnc.passes.plan import KB, round_up
-
-Launcher = Callable[..., None]
-"""Takes a count of programs, and the kernel's arguments."""
 
 
 def interpreted() -> bool:
@@ -30,22 +24,33 @@ def allocator(device: torch.device) -> Callable[..., Tensor]:
     return empty
 
 
-def launcher(kernel: Kernel | BundleKernel, arguments: Sequence[Any], together: bool = True) -> Launcher:
-    """For the current device, and arguments of these types."""
-    function, options, peers = load(kernel.source)[kernel.name], kernel.options(together), 1
-    if interpreted():  # its NumPy would warn about unused lanes
-        return np.errstate(all="ignore")(lambda programs, *given: function[programs, 1, 1](*given, **options))
-    with checked_cache():
-        binary = function.warmup(*arguments, grid=(1, 1, 1), **options)
-        if isinstance(kernel, Kernel) and kernel.spare_bytes:
-            # Triton knows nothing of the rings in shared memory. Its own clusters share every tile, so these
-            # programs are compiled alone and only launched together.
-            binary, peers = copy(binary), kernel.peers or 1
-            shared = round_up(binary.metadata.shared, KB) + kernel.spare_bytes
-            binary.metadata = binary.metadata._replace(shared=shared)
-            binary.packed_metadata = kernel.warps, peers, shared
-        run, driver = binary.run, triton.runtime.driver.active
-    stream = partial(driver.get_current_stream, driver.get_current_device())
-    return lambda programs, *given: run(
-        programs // peers, 1, 1, stream(), binary.function, binary.packed_metadata, None, None, None, *given
-    )
+class Launcher:
+    """The first call compiles, for its arguments' types and the current device. Later ones have to keep to those."""
+
+    def __init__(self, function: Any, options: Mapping[str, int], spare_bytes: int = 0, peers: int = 1) -> None:
+        self._function, self._options, self._spare_bytes, self._peers = function, options, spare_bytes, peers
+        self._run: Callable[..., None] | None = None
+
+    def __call__(self, programs: int, *arguments: Any) -> None:
+        if self._run is None and interpreted():
+            with np.errstate(all="ignore"):  # its NumPy would warn about unused lanes
+                self._function[programs, 1, 1](*arguments, **self._options)
+            return
+        run = self._run or self._compile(arguments)
+        binary, clusters = self._binary, programs // self._peers
+        run(clusters, 1, 1, self._stream(), binary.function, binary.packed_metadata, None, None, None, *arguments)
+
+    def _compile(self, arguments: tuple[Any, ...]) -> Callable[..., None]:
+        with checked_cache():
+            binary = self._function.warmup(*arguments, grid=(1, 1, 1), **self._options)
+            if self._spare_bytes:
+                # Triton knows nothing of the rings in shared memory. Its own clusters share every tile, so these
+                # programs are compiled alone and only launched together.
+                binary, shared = copy(binary), round_up(binary.metadata.shared, KB) + self._spare_bytes
+                binary.metadata = binary.metadata._replace(shared=shared)
+                binary.packed_metadata = binary.metadata.num_warps, self._peers, shared
+            run: Callable[..., None] = binary.run
+        driver = triton.runtime.driver.active
+        self._binary, self._stream = binary, partial(driver.get_current_stream, driver.get_current_device())
+        self._run = run  # last, since other threads go by it
+        return run

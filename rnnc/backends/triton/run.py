@@ -1,8 +1,9 @@
 """Launching generated kernels."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +19,7 @@ from rnnc.backends.triton.cache import ensure_writable
 from rnnc.backends.triton.emit import Choice, Kernel, kernel_for
 from rnnc.backends.triton.emit_bundle import BundleKernel, bundled
 from rnnc.backends.triton.emit_launch import bundle_source, launch_source
-from rnnc.backends.triton.launcher import Launcher, allocator, interpreted, launcher
+from rnnc.backends.triton.launcher import Launcher, allocator, interpreted
 from rnnc.backends.triton.tuning import tuned_rank
 from rnnc.passes.launch import Launch
 from rnnc.passes.plan import KB, Arithmetic, Device
@@ -67,7 +68,7 @@ class _Planned:
         )
         if kernel.source in _failed:
             self.loops = load(loops_source(launch))["loops"]
-        self._compiled: dict[int, Callable[..., None]] = {}
+        self._programs, self._launchers = kernel.programs(self.tiles), defaultdict[int, Launcher](self._launcher)
 
     def _run_whole(self, *arguments: Any) -> None:
         self._launch(*arguments, 0, arguments[-1], True)
@@ -88,25 +89,21 @@ class _Planned:
 
     def _launch(self, *arguments: Any) -> None:
         """Only the length's type can differ from call to call."""
-        if (key := arguments[-2] >> 31) not in self._compiled:
-            self._compiled[key] = self._compile(arguments)
-        self._compiled[key](*arguments)
+        self._launchers[arguments[-2] >> 31](self._programs, *arguments)
 
-    def _compile(self, arguments: Sequence[Any]) -> Callable[..., None]:
-        return partial(launcher(self.kernel, arguments, self.persistent), self.kernel.programs(self.tiles))
+    def _launcher(self) -> Launcher:
+        kernel = self.kernel
+        return Launcher(_define(kernel), kernel.options(self.persistent), kernel.spare_bytes, kernel.peers or 1)
 
 
 def _bundle(kernel: BundleKernel, task: _Task) -> Function:
-    compiled: Launcher | None = None
-
-    def launch(*arguments: Any) -> None:
-        nonlocal compiled
-        compiled = compiled or launcher(kernel, arguments[1:])
-        compiled(*arguments)
-
-    source = bundle_source(kernel, task.arithmetic.dtype, task.launch.time_axis)
-    bundle: Function = load(source)["bind"](launch, task.empty)
+    bind = load(bundle_source(kernel, task.arithmetic.dtype, task.launch.time_axis))["bind"]
+    bundle: Function = bind(Launcher(_define(kernel), kernel.options(True)), task.empty)
     return bundle
+
+
+def _define(kernel: Kernel | BundleKernel) -> Any:
+    return load(kernel.source)[kernel.name]
 
 
 def can_wait(programs: int, device: Device) -> bool:
