@@ -162,16 +162,20 @@ def print_first_calls(backend: str) -> None:
 
 def print_host_times(backend: str, seconds: float) -> None:
     """One step of one row, where the GPU waits for Python."""
-    print("\n### Time on the host\n\n| | mode | rnnc | rnnc.nn | cuDNN | frozen `step()` |\n" + "|---" * 6 + "|")
+    print("\n### Time on the host\n\n| | mode | rnnc | with lengths | rnnc.nn | cuDNN | frozen `step()` |")
+    print("|---" * 7 + "|")
+    lengths = torch.ones(1, dtype=torch.int64, device=DEVICE)
     for row in (Row(cell, 1, 256, dtype, steps=1) for cell in CALLS for dtype in (torch.bfloat16, torch.float32)):
         x, frozen = torch.randn(1, 1, row.width, device=DEVICE, dtype=row.dtype), row.model(backend).freeze()
-        modules = [row.model(backend), row.builtin(rnnc.nn), row.builtin(nn)]
-        training = [training_call(outputs_of(module), module, x) for module in modules]
-        inference = [*(partial(module, x) for module in modules), partial(frozen.step, x[0], frozen.zero_state(1))]
+        modules = [row.model(backend), row.model(backend), row.builtin(rnnc.nn), row.builtin(nn)]
+        ways = [*zip(modules, [{}, {"sequence_length": lengths}, {}, {}], strict=True)]
+        training = [training_call(outputs_of(module, **given), module, x) for module, given in ways]
+        inference = [partial(module, x, **given) for module, given in ways]
+        inference.append(partial(frozen.step, x[0], frozen.zero_state(1)))
         for mode, calls in (("training", training), ("inference", inference)):
             with torch.set_grad_enabled(mode == "training"):
-                times = [f"{time:,.0f}" for time in microseconds(calls, DEVICE, seconds)]
-            print(f"| {' | '.join([str(row), mode, *times, ''][:6])} |", flush=True)
+                times = [f"{time:,.0f}" for time in microseconds(calls, DEVICE, 5 * seconds)]
+            print(f"| {' | '.join([str(row), mode, *times, ''][:7])} |", flush=True)
             for module in modules:
                 module.eval()
 
