@@ -35,7 +35,7 @@ def test_programs_that_wait_for_each_other(
     model.precision = "auto"
     explanation = assert_matches_float64(model, batch, 4, 1e-5 if is_interpreted() else 2e-3)
     assert expected in explanation and "step by step" not in explanation
-    assert persistent, no_bundles is None or len(persistent) == 2  # forward and backward
+    assert persistent is None or len(persistent) == 3  # the lengths, forward and backward
 
 
 @pytest.mark.parametrize("width", [1, 37, 650, 2048])

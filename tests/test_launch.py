@@ -47,6 +47,7 @@ def test_one_launch_of_one_binary_for_any_length_which_is_the_one_built_ahead():
     for launches, built in json.loads(run_python(__file__)).values():
         loops = [launch for launch in launches if launch[0].endswith("ward")]
         assert [name for name, *_ in loops] == ["basic_lstm_forward", "basic_lstm_backward"] * 3
+        assert [digest for _, digest, *_ in loops] == built[:2] * 3
         assert all(programs <= 132 and run_at_once for _, _, programs, run_at_once in loops)
         assert {digest for name, digest, *_ in launches if name != "mark_steps"} == {*built}
 
