@@ -78,7 +78,7 @@ class _Piece(NamedTuple):
 
 
 def bundle_products(programs: Iterable[Program], joins: bool) -> tuple[list[Program], list[Bundle]]:
-    """For the host, whose `bundle` ops index the list. Without `joins`, weights are joined for the loop as before."""
+    """For the host, whose `bundle` ops index the list. Without `joins`, PyTorch joins the loop's weights."""
     bundles: list[Bundle] = []
     return [_Bundler(program, joins, bundles).program() for program in programs], bundles
 
