@@ -12,6 +12,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
+import torch.distributed.nn  # before a process group exists: see `main`
 from torch import Tensor, distributed, nn
 from tqdm import trange
 
@@ -59,15 +60,7 @@ def sample(model: rnnc.Model, prompt: Tensor, count: int, temperature: float = 0
     return ids
 
 
-def main() -> None:
-    args = parse_arguments()
-    rank, world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-    device = torch.device(args.device)
-    if device.type == "cuda":
-        torch.cuda.set_device(device := torch.device("cuda", int(os.environ.get("LOCAL_RANK", device.index or 0))))
-    if world > 1:
-        distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
-
+def train(args: argparse.Namespace, device: torch.device, rank: int, world: int) -> None:
     text, checkpoint = read_text(args.text), args.out / "checkpoint.pt"
     fresh = {"alphabet": "".join(sorted(set(text))), "width": args.width, "step": 0}
     saved = torch.load(checkpoint, map_location="cpu", weights_only=True) if checkpoint.exists() else fresh
@@ -113,7 +106,21 @@ def main() -> None:
                 f"steps {first} to {first + args.steps}: loss {losses[0]:.3f} -> {losses[-1]:.3f}, saved in {args.out}"
             )
         print("".join(alphabet[number] for number in prompt.tolist() + sample(model, prompt.to(device), args.sample)))
+
+
+def main() -> None:
+    args = parse_arguments()
+    rank, world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    device = torch.device(args.device)
+    if device.type == "cuda":
+        torch.cuda.set_device(device := torch.device("cuda", int(os.environ.get("LOCAL_RANK", device.index or 0))))
     if world > 1:
+        distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    train(args, device, rank, world)
+    if world > 1:
+        # Gloo's threads abort the process if they are still at work when Python exits, and stop only once nothing holds
+        # the group. DistributedDataParallel holds it until `train` returns. So would `torch.distributed.nn`, for ever,
+        # if the optimizer were the first to import it.
         distributed.destroy_process_group()
 
 

@@ -3,6 +3,7 @@
 import sys
 
 import torch
+import torch.distributed.nn  # imported later, it would keep the group's threads alive, and they can abort the exit
 from torch import distributed
 
 import rnnc
