@@ -91,6 +91,20 @@ def test_long_calls_and_exact_products_are_left_to_cublas(triton_backend):
     assert "bundled" not in model.explain(short)
 
 
+def test_explain_knows_that_frozen_weights_are_joined_already(triton_backend):
+    cell = """cell gated(n) {
+      state h: n
+      param A: [n, n]
+      param B: [n, n]
+      h' = sigmoid(h @ A + x) * tanh(h @ B + x)
+      output h'
+    }"""
+    model = rnnc.compile(f"{cell} model M {{ input 8 gated(8) }}", backend="triton").to(triton_backend.device)
+    x = triton_backend.randn(2, 3, 8)
+    with torch.no_grad():
+        assert "bundled" in model.explain(x) and "bundled" not in model.freeze().explain(x)
+
+
 @pytest.mark.skipif(not is_interpreted(), reason="the tests above have run")
 def test_in_the_emulator():
     options = ["-q", "-p", "no:cacheprovider", "-k", "basic_rnn or (launches_nothing and apart)"]

@@ -40,5 +40,5 @@ class Runner(Protocol):
         which means zeros.
         """
 
-    def describe(self, like: Tensor) -> list[str]:
+    def describe(self, like: Tensor, frozen: bool) -> list[str]:
         """How the launch runs, for `explain`."""

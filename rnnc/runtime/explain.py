@@ -17,6 +17,7 @@ def explain_call(flow: Dataflow, x: Tensor, context: Context) -> str:
     dtype = autocast_dtype(first) or first.dtype
     like = torch.empty((*x.shape[:2], 0), dtype=dtype, device=x.device)
     trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, *context.weights))
+    frozen = context.packed is not None and not trains
     sizes = f"batch {x.shape[1 - flow.time_axis]}, {x.shape[flow.time_axis]} steps"
     lines = [f"{flow.network.name}: {sizes}, {dtype_name(dtype)} on {x.device}, {'with' if trains else 'no'} gradients"]
     for stage in flow.stages:
@@ -37,5 +38,5 @@ def explain_call(flow: Dataflow, x: Tensor, context: Context) -> str:
         lines.append(launch_title(stage.scans))
         for name, wired in [("forward", recurrence.forward), *([("backward", recurrence.backward)] if trains else [])]:
             runner, reason = wired.runners.get(context.backend, context.precision, like)
-            lines += indent([f"{name}: {reason}", *indent(runner.describe(like))])
+            lines += indent([f"{name}: {reason}", *indent(runner.describe(like, frozen))])
     return "\n".join(lines)

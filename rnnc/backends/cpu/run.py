@@ -115,8 +115,8 @@ class NativeLoop:
         self.native(Form(), "pack")(self.words(*pointers, *unused, packed.data_ptr()))
         return packed
 
-    def describe(self, batch: int, length: int) -> str:
-        schedule = self.schedule(batch, length, torch.get_num_threads(), False)
+    def describe(self, batch: int, length: int, frozen: bool) -> str:
+        schedule = self.schedule(batch, length, torch.get_num_threads(), frozen)
         owned = "units of each row" if schedule.form.shares_rows else "rows"
         threads = f"{schedule.threads} threads that share out the {owned}" if schedule.threads > 1 else "1 thread"
         return f"the whole loop in {self.machine.name} machine code, on {threads}"
@@ -133,9 +133,9 @@ class CpuRunner(HostRunner):
         host = replace(launch, programs=tuple(loop.host_program for loop in self.loops))
         super().__init__(host, self._loops, products="rnnc.backends.cpu.matmul")
 
-    def describe(self, like: Tensor) -> list[str]:
+    def describe(self, like: Tensor, frozen: bool) -> list[str]:
         batch, length = like.shape[1 - self._time_axis], like.shape[self._time_axis]
-        return list(dict.fromkeys(loop.describe(batch, length) for loop in self.loops))
+        return list(dict.fromkeys(loop.describe(batch, length, frozen) for loop in self.loops))
 
     def _loops(self, like: Tensor, packed: Packed, *inputs: Tensor | None) -> list[Tensor]:
         remaining = iter(inputs)

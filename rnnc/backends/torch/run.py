@@ -56,7 +56,7 @@ class TorchRunner(HostRunner):
     def __init__(self, launch: Launch, exact: bool = False) -> None:
         super().__init__(launch, load(loops_source(launch))["loops"], exact)
 
-    def describe(self, like: Tensor) -> list[str]:
+    def describe(self, like: Tensor, frozen: bool) -> list[str]:
         return ["a Python loop of PyTorch ops, with the input products hoisted"]
 
 

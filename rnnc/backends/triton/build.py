@@ -11,10 +11,10 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.experimental.gluon._runtime import GluonASTSource
 
-from rnnc.backends.source import load
 from rnnc.backends.triton.cache import checked_cache
 from rnnc.backends.triton.emit import Kernel
 from rnnc.backends.triton.emit_bundle import BundleKernel
+from rnnc.backends.triton.launcher import define
 from rnnc.errors import BackendError
 from rnnc.passes.plan import Device
 
@@ -42,9 +42,7 @@ def build(kernel: Kernel | BundleKernel, device: Device) -> Binary:
     constants = {name: True for name, type in kernel.signature.items() if type == "constexpr"}
     if constants and not triton.__version__.startswith("3.6."):
         aligned[(len(kernel.signature) - 1,)] = []
-    source = (GluonASTSource if kernel.is_gluon else ASTSource)(
-        load(kernel.source)[kernel.name], kernel.signature, constants, aligned
-    )
+    source = (GluonASTSource if kernel.is_gluon else ASTSource)(define(kernel), kernel.signature, constants, aligned)
     with checked_cache():
         compiled = triton.compile(source, GPUTarget("cuda", device.capability, 32), kernel.options(together=True))
     with TemporaryDirectory() as folder:

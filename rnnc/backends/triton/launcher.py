@@ -10,7 +10,10 @@ import torch
 import triton
 from torch import Tensor
 
+from rnnc.backends.source import load
 from rnnc.backends.triton.cache import checked_cache
+from rnnc.backends.triton.emit import Kernel
+from rnnc.backends.triton.emit_bundle import BundleKernel
 from rnnc.passes.plan import KB, round_up
 
 
@@ -22,6 +25,11 @@ def allocator(device: torch.device) -> Callable[..., Tensor]:
     """From a shape, strides and a dtype to a tensor on the current device, in a third of torch.empty's time."""
     empty: Callable[..., Tensor] = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
     return empty
+
+
+def define(kernel: Kernel | BundleKernel) -> Any:
+    """The function that Triton compiles."""
+    return load(kernel.source)[kernel.name]
 
 
 class Launcher:

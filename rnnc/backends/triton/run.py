@@ -19,7 +19,7 @@ from rnnc.backends.triton.cache import ensure_writable
 from rnnc.backends.triton.emit import Choice, Kernel, kernel_for
 from rnnc.backends.triton.emit_bundle import BundleKernel, bundled
 from rnnc.backends.triton.emit_launch import bundle_source, launch_source
-from rnnc.backends.triton.launcher import Launcher, allocator, interpreted
+from rnnc.backends.triton.launcher import Launcher, allocator, define, interpreted
 from rnnc.backends.triton.tuning import tuned_rank
 from rnnc.passes.launch import Launch
 from rnnc.passes.plan import KB, Arithmetic, Device
@@ -93,17 +93,13 @@ class _Planned:
 
     def _launcher(self) -> Launcher:
         kernel = self.kernel
-        return Launcher(_define(kernel), kernel.options(self.persistent), kernel.spare_bytes, kernel.peers or 1)
+        return Launcher(define(kernel), kernel.options(self.persistent), kernel.spare_bytes, kernel.peers or 1)
 
 
 def _bundle(kernel: BundleKernel, task: _Task) -> Function:
     bind = load(bundle_source(kernel, task.arithmetic.dtype, task.launch.time_axis))["bind"]
-    bundle: Function = bind(Launcher(_define(kernel), kernel.options(True)), task.empty)
+    bundle: Function = bind(Launcher(define(kernel), kernel.options(True)), task.empty)
     return bundle
-
-
-def _define(kernel: Kernel | BundleKernel) -> Any:
-    return load(kernel.source)[kernel.name]
 
 
 def can_wait(programs: int, device: Device) -> bool:
@@ -139,7 +135,7 @@ class TritonRunner(HostRunner):
     def kernel(self) -> Kernel:
         return self._planned.kernel
 
-    def describe(self, like: Tensor) -> list[str]:
+    def describe(self, like: Tensor, frozen: bool) -> list[str]:
         planned = self._planned
         if planned.kernel.source in _failed:
             return [f"a Python loop of PyTorch ops, since {_FAILURE}"]
@@ -150,7 +146,7 @@ class TritonRunner(HostRunner):
             lines.append(
                 f"launched step by step, since these programs cannot wait for each other on {planned.device.name}"
             )
-        if like.shape[0] * like.shape[1] <= self._short_ways(False)[0]:
+        if like.shape[0] * like.shape[1] <= self._short_ways(frozen)[0]:
             lines.append("the call is short, so the products around the loop are bundled into Triton launches")
         return lines
 
