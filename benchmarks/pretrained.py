@@ -4,6 +4,7 @@
 
 The packages are downloaded into runs/pretrained and unpacked there, not installed. textgenrnn runs on Keras 2: give
 --keras-python an interpreter that has TensorFlow 2.15. Without it, rnnc's side of that row stands alone.
+Silero's file is TorchScript, which needs torch 2.15 or older.
 """
 
 import argparse

@@ -22,9 +22,12 @@ def _wgmma(rows: int, warps: int, dtype: Any) -> Any:
 
 @gluon.jit
 def hold_wide(weights: gl.tensor, ROWS: gl.constexpr) -> gl.tensor:
-    MMA: gl.constexpr = _wgmma(ROWS, gl.num_warps(), weights.dtype)
-    OPERAND: gl.constexpr = gl.DotOperandLayout(0, MMA, 32 // weights.dtype.primitive_bitwidth)
-    return gl.convert_layout(for_tensor_cores(weights, gl.num_warps()), OPERAND)
+    """Each word passes an xor with 0. Otherwise ptxas 13 leaves it where it was loaded, and copies it at every step."""
+    WORD: gl.constexpr = 32 // weights.dtype.primitive_bitwidth
+    OPERAND: gl.constexpr = gl.DotOperandLayout(0, _wgmma(ROWS, gl.num_warps(), weights.dtype), WORD)
+    XOR: gl.constexpr = "{ .reg .u32 zero; mov.u32 zero, %ctaid.z; xor.b32 $0, $1, zero; }"
+    held = gl.convert_layout(for_tensor_cores(weights, gl.num_warps()), OPERAND)
+    return gl.inline_asm_elementwise(XOR, "=r,r", [held], held.dtype, True, WORD)
 
 
 @gluon.jit

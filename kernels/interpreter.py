@@ -2,7 +2,18 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 import triton.language as tl
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle, interpreter_builder
+
+
+def _binary_op(left: TensorHandle, right: TensorHandle, op: np.ufunc) -> TensorHandle:
+    """Triton's own gives a comparison the type of its operands, and in 3.9 then refuses a mask made from a scalar."""
+    result = InterpreterBuilder.binary_op(interpreter_builder, left, right, op)
+    return TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
+
+interpreter_builder.binary_op = _binary_op
 
 
 def steps(start: tl.tensor, stop: tl.tensor, stride: tl.tensor | int = 1) -> Iterator[tl.tensor]:

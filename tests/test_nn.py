@@ -91,11 +91,16 @@ def test_a_wrong_state_is_an_error():
         rnnc.nn.LSTM(3, 4)(torch.zeros(5, 2, 3), (torch.zeros(1, 3, 4),) * 2)
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning")
-def test_traced_and_exported_graphs_hold_only_pytorch_ops():
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no tracer")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning", "ignore:Converting a tensor")
+def test_a_traced_graph_runs_at_any_length():
     peer, x, longer = nn.LSTM(3, 4), torch.randn(5, 2, 3), torch.randn(7, 3, 3)
-    ours = rnnc.nn.convert(copy.deepcopy(peer))
-    assert_near(torch.jit.trace(ours, x)(longer), peer(longer), 1e-6)
-    exported = torch.export.export(ours, (x,))
+    assert_near(torch.jit.trace(rnnc.nn.convert(copy.deepcopy(peer)), x)(longer), peer(longer), 1e-6)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_an_exported_graph_holds_only_pytorch_ops():
+    peer, x = nn.LSTM(3, 4), torch.randn(5, 2, 3)
+    exported = torch.export.export(rnnc.nn.convert(copy.deepcopy(peer)), (x,))
     assert_near(exported.module()(x), peer(x), 1e-6)
     assert "rnnc" not in str(exported.graph)

@@ -272,6 +272,7 @@ _SEMANTICS = {
         function.__name__[1:]: function
         for function in (_ld, _st, _fence, _atom, _cp, _shfl, _ldmatrix, _stmatrix, _mma, _wgmma)
     },
+    "red": lambda warp, options, *operands: _atom(warp, options, "before", *operands),
     **dict.fromkeys(["mul", "mad"], _multiply),
     **dict.fromkeys(["bar", "prefetch"], lambda *_: None),
     "cvta": _pointwise(np.copy),

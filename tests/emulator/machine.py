@@ -49,7 +49,8 @@ def _only_polls(loop):
 class Warp:
     def __init__(self, grid, program, number):
         self.grid, self.program, self.number = grid, program, number
-        special = {"%tid.x": 32 * number + LANES, "%ctaid.x": program.number, "%laneid": LANES, "global_smem": 0}
+        special = {"%tid.x": 32 * number + LANES, "%ctaid.x": program.number, "%laneid": LANES}
+        special |= {"%ctaid.z": 0, "global_smem": 0}
         special |= {"%cluster_ctarank": program.number % len(program.cluster.shared)}
         special |= {"%dynamic_smem_size": len(program.shared)}
         self.registers = {name: np.full(32, value, np.uint32) for name, value in special.items()}

@@ -14,7 +14,7 @@ from triton.experimental.gluon._runtime import GluonASTSource
 from rnnc.backends.triton.cache import checked_cache
 from rnnc.backends.triton.emit import Kernel
 from rnnc.backends.triton.emit_bundle import BundleKernel
-from rnnc.backends.triton.launcher import define
+from rnnc.backends.triton.launcher import compiler_options, define
 from rnnc.errors import BackendError
 from rnnc.passes.plan import Device
 
@@ -43,8 +43,9 @@ def build(kernel: Kernel | BundleKernel, device: Device) -> Binary:
     if constants and not triton.__version__.startswith("3.6."):
         aligned[(len(kernel.signature) - 1,)] = []
     source = (GluonASTSource if kernel.is_gluon else ASTSource)(define(kernel), kernel.signature, constants, aligned)
+    options = compiler_options(kernel.options(together=True))
     with checked_cache():
-        compiled = triton.compile(source, GPUTarget("cuda", device.capability, 32), kernel.options(together=True))
+        compiled = triton.compile(source, GPUTarget("cuda", device.capability, 32), options)
     with TemporaryDirectory() as folder:
         path = Path(folder, "kernel.cubin")
         path.write_bytes(compiled.asm["cubin"])

@@ -51,8 +51,13 @@ class Kernel:
         return max(layout.spare_bytes for layout in self.layouts)
 
     def options(self, together: bool) -> dict[str, int]:
-        is_cooperative = together and self.exchanges > 0 and not self.peers
-        return {"num_warps": self.warps, "num_stages": 1, "launch_cooperative_grid": is_cooperative}
+        return {
+            "num_warps": self.warps,
+            "num_stages": 1,
+            "launch_cooperative_grid": together and self.exchanges > 0 and not self.peers,
+            # Triton 3.9 would otherwise make the addresses for all of a step's wgmma at once, and spill.
+            "sched4reg": any(layout.plan.wide for layout in self.layouts),
+        }
 
     def tiles(self, batch: int, processors: int | None) -> list[int]:
         """For each loop, how many tiles of rows get programs of their own. With no `processors`, all do."""

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 import triton
 from torch import Tensor
+from triton.backends.nvidia.compiler import CUDAOptions
 
 from rnnc.backends.source import load
 from rnnc.backends.triton.cache import checked_cache
@@ -32,11 +33,18 @@ def define(kernel: Kernel | BundleKernel) -> Any:
     return load(kernel.source)[kernel.name]
 
 
+def compiler_options(own: Mapping[str, int]) -> dict[str, int]:
+    """Those that this Triton knows. From 3.9 on, it warns unless it is told whether to fuse multiplying and adding."""
+    wanted = {"enable_fp_fusion": True, **own}
+    return {name: value for name, value in wanted.items() if name in CUDAOptions.__dataclass_fields__}
+
+
 class Launcher:
     """The first call compiles, for its arguments' types and the current device. Later ones have to keep to those."""
 
     def __init__(self, function: Any, options: Mapping[str, int], spare_bytes: int = 0, peers: int = 1) -> None:
-        self._function, self._options, self._spare_bytes, self._peers = function, options, spare_bytes, peers
+        self._function, self._spare_bytes, self._peers = function, spare_bytes, peers
+        self._options = compiler_options(options)
         self._run: Callable[..., None] | None = None
 
     def __call__(self, programs: int, *arguments: Any) -> None:

@@ -44,7 +44,7 @@ def _multiply(left: Tensor, right: Tensor, out: Tensor) -> Tensor:
         raise BackendError("cuBLAS takes fewer than 2^31 rows times steps")
     (a, a_operation, a_distance), (b, b_operation, b_distance) = _operand(right), _operand(left)
     status = _gemm()(
-        torch.cuda.current_blas_handle(),  # with the current device and stream, and its workspace
+        torch.cuda.current_blas_handle(),  # for the current device and stream
         *(a_operation, b_operation, columns, rows, depth),
         *(_ONE, a.data_ptr(), _FLOAT32, a_distance, b.data_ptr(), _FLOAT32, b_distance),
         *(_ZERO, out.data_ptr(), _FLOAT32, columns),
