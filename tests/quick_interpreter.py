@@ -1,8 +1,10 @@
-"""Spares Triton's interpreter two jobs that take half of its time and change no result."""
+"""Spares Triton's interpreter jobs that take most of its time and change no result."""
 
 from dataclasses import replace
 from functools import cache
+from operator import index
 
+import triton.language as tl
 from triton.runtime import interpreter
 
 
@@ -18,3 +20,30 @@ def install():
         return execute(executor, *args, **kwargs)
 
     interpreter.GridExecutor.__call__ = launch
+    _describe_types_once()
+
+
+def _describe_types_once():
+    """Every op works out its result's type, shape and NumPy dtype anew. A type's name settles all three."""
+    new_block, new_tensor, numpy_dtype = tl.block_type.__init__, tl.tensor.__init__, interpreter._get_np_dtype
+    blocks, tensors, dtypes = {}, {}, {}
+
+    def block(self, element_ty, shape):
+        key = element_ty.name, *map(index, shape)
+        if key not in blocks:
+            new_block(self, element_ty, shape)
+            blocks[key] = vars(self).copy()
+        vars(self).update(blocks[key])
+
+    def tensor(self, handle, type):
+        if type.name not in tensors:
+            new_tensor(self, None, type)
+            tensors[type.name] = vars(self).copy()
+        vars(self).update(tensors[type.name], handle=handle)
+
+    def dtype(type):
+        if type.name not in dtypes:
+            dtypes[type.name] = numpy_dtype(type)
+        return dtypes[type.name]
+
+    tl.block_type.__init__, tl.tensor.__init__, interpreter._get_np_dtype = block, tensor, dtype
