@@ -14,6 +14,7 @@ from rnnc.passes.launch import Launch, launches
 from rnnc.passes.pair_directions import scan_groups
 from rnnc.passes.plan import TARGETS, Arithmetic, Device
 from rnnc.passes.split_gates import Unplannable
+from rnnc.passes.split_loops import split_loops
 from rnnc.summary import launch_title
 
 
@@ -49,7 +50,7 @@ class Listing:
         self.setting = setting
         self.entries: list[Entry] = []
         planned: dict[tuple[object, ...], list[tuple[Launch, Kernel | Unplannable]]] = {}
-        for scans in scan_groups(network):
+        for scans in scan_groups(split_loops(network)[0]):
             if (key := tuple((scan.cell, scan.backward) for scan in scans)) not in planned:
                 pair = launches(scans, [setting.variant(scan) for scan in scans], network.time_major)
                 planned[key] = [(launch, self._plan(launch)) for launch in pair if launch]

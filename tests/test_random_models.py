@@ -14,7 +14,7 @@ from reference import run_network
 from support import ROOT, exact_copy, gradients, is_interpreted, leaves, random_state, relative_error, to_exact
 
 from rnnc.backends.cpu import run as native
-from rnnc.passes import plan_cost
+from rnnc.passes import plan_cost, split_loops
 from rnnc.runtime.recurrence import compiled
 
 PROGRAMS = int(os.environ.get("RNNC_PROGRAMS", 20))
@@ -47,6 +47,7 @@ def test_values_and_gradients(number, backend, tight_device, persistent, threads
         # A negative price makes the planner share even these narrow cells among programs.
         monkeypatch.setattr(plan_cost, "_PER_PART", rng.choice([per_part, -1, -1]))
         monkeypatch.setattr(native, "_FEW", rng.choice([0, 0, 100]))
+        monkeypatch.setattr(split_loops, "LEAST_WEIGHTS", rng.choice([1, 1, 1000]))
         threads(rng.choice([1, 2, 3]) if backend.name == "cpu" else 1)
         note(spec := random_spec(rng))
         compare(spec, backend, rng, forms(backend, rng, monkeypatch))

@@ -23,7 +23,7 @@ class Peer(nn.Module):
 
     def __init__(self, model: Model) -> None:
         super().__init__()
-        self.model, self.flow = model, Dataflow(model._flow.network)
+        self.model, self.flow = model, Dataflow(model._flow.network, as_written=True)
         self.weights = self.flow.weights.fetch(model)
 
     def forward(self, x: Tensor) -> list[Tensor]:
@@ -120,7 +120,7 @@ def _continues(stage: Stage, below: Scan, flow: Dataflow) -> Scan | None:
     if not isinstance(stage, Scans) or len(stage.scans) > 1:
         return None
     (scan,) = stage.scans
-    readers = [layer for layer in flow.network.layers if below in layer.sources]
+    readers = [layer for layer in flow.layers if below in layer.sources]
     return scan if readers == [scan] and _nearest(scan.cell) == _nearest(below.cell) else None
 
 

@@ -6,13 +6,15 @@ from torch import Tensor
 
 from rnnc.ir import network as ir
 from rnnc.passes.pair_directions import pair_directions
+from rnnc.passes.split_loops import split_loops
 from rnnc.runtime.stages import Context, Scans, Stage, stateless, zero_padding
 from rnnc.runtime.state import StateLayout
 from rnnc.runtime.weights import WeightTree
 
 
 class Dataflow:
-    def __init__(self, network: ir.Network) -> None:
+    def __init__(self, network: ir.Network, as_written: bool = False) -> None:
+        """`as_written` keeps each cell in one loop."""
         self.network = network
         self.time_axis, self.per_step = int(not network.time_major), network.per_step
         self.ids, self.input_width = network.input.ids, network.input.width
@@ -24,11 +26,11 @@ class Dataflow:
         )
         self.hides_padding = _padding_could_reach_gradients(network)
 
-        slots: dict[ir.Layer, int] = {layer: n for n, layer in enumerate((network.input, *network.layers))}
+        network, states = split_loops(network, as_written)
+        self.layers: list[ir.Layer] = [network.input, *network.layers]
+        """The layer that fills each slot."""
+        slots = {layer: n for n, layer in enumerate(self.layers)}
         positions = {name: n for n, name in enumerate(self.weights.names)}
-        states, start = {}, 0
-        for scan in network.scans:
-            states[scan] = range(start, start := start + len(scan.cell.step.states))
 
         def weights_of(layer: ir.Layer) -> list[int]:
             return (

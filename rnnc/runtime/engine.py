@@ -46,6 +46,8 @@ class Engine:
 
     def __init__(self, network: Network) -> None:
         self.flow = Dataflow(network)
+        is_split = len(self.flow.layers) > 1 + len(network.layers)
+        self._step_flow = Dataflow(network, as_written=True) if is_split else self.flow  # one step gains nothing
         self._axes = ("T", "B") if network.time_major else ("B", "T")
         self._express: dict[Any, Any] = {}
 
@@ -67,7 +69,7 @@ class Engine:
         return outputs[0] if len(outputs) == 1 else tuple(outputs), flow.state.nest(iter(context.states))
 
     def step(self, bound: Bound, inputs: Any, state: Any, reset: Any) -> tuple[Tensor, Any]:
-        flow = self.flow
+        flow = self._step_flow
         if flow.backward_paths:
             raise InputError(f"step() cannot run {flow.backward_paths[0]}, which reads the sequence backward")
         if reset is None and (results := self._short_cut(bound, "step", inputs, state, None, None)):
@@ -107,7 +109,7 @@ class Engine:
         return express(inputs, state, weights, lengths, mask) if express else None
 
     def _build_short_cut(self, bound: Bound, kind: Kind, differentiates: bool) -> Express | None:
-        like, flow = bound.weights[0], self.flow
+        like, flow = bound.weights[0], self._step_flow if kind == "step" else self.flow
         if len(flow.stages) > MAX_STAGES or not like.is_floating_point() or not all(map(is_plain, bound.weights)):
             return None
         settings = flow, kind, like, bound.backend, bound.precision, bound.packed

@@ -121,7 +121,7 @@ class ExpressWriter(ABC):
         for stage, (sources, targets, spent) in zip(self.flow.stages, self.flow.wiring, strict=True):
             if isinstance(stage, Scans):
                 yield from self._scans(stage, sources, targets)
-            elif self.one_step and isinstance(self.flow.network.layers[targets[0] - 1], ir.Last):
+            elif self.one_step and isinstance(self.flow.layers[targets[0]], ir.Last):
                 yield f"v{targets[0]} = v{sources[0]}"
             else:
                 values = ", ".join(f"v{slot}" for slot in sources)

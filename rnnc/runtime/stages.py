@@ -41,7 +41,9 @@ Stage = Callable[[Context, list[Tensor]], Sequence[Tensor]]
 class Scans:
     """The scans of one launch. `weights` and `states` give each one's positions in the Context."""
 
-    def __init__(self, scans: Sequence[ir.Scan], time_major: bool, weights: list[list[int]], states: list[range]):
+    def __init__(
+        self, scans: Sequence[ir.Scan], time_major: bool, weights: list[list[int]], states: Sequence[Sequence[int]]
+    ):
         self.scans, self.digest, self.time_axis = scans, register(scans, time_major), int(not time_major)
         self.weights, self.states = weights, [list(positions) for positions in states]
         self.noises = [[astuple(n) for n in scan.cell.noises] for scan in scans]
