@@ -53,6 +53,23 @@ def test_the_short_cut_takes_masks_however_they_lie(order, frozen, backend, monk
             assert_near(model(padded, mask=mask), want, 1e-5)
 
 
+@pytest.mark.parametrize(
+    "lines, frozen",
+    [
+        ("h' = tanh(linear(x, h, name = z))\n output linear(h', name = y)", False),
+        ("h' = 0.5 * h + linear(silu(layer_norm(x, name = a)), name = z)\n output rms_norm(h', name = b)", False),
+        ("param a: [1] = 0.3\n h' = sigmoid(a) * h + linear(x, h, name = z)\n output h'", True),
+    ],
+)
+@torch.no_grad()
+def test_a_cpu_step_needs_no_pytorch_around_its_loop(lines, frozen, monkeypatch):
+    model = rnnc.compile(f"cell c(n) {{ state h: n\n {lines} }}\n model M {{ input 3  c(5) }}")
+    exact, x, h = exact_copy(model), torch.randn(2, 3), torch.randn(2, 5)
+    model, want = model.freeze() if frozen else model, exact.step(x.double(), h.double())
+    monkeypatch.setattr(model._flow, "run", None)  # the general path
+    assert_near(model.step(x, h), want, 1e-5)
+
+
 def test_a_frozen_model_packs_once(backend, monkeypatch):
     if backend.name == "torch":
         pytest.skip("it packs nothing")

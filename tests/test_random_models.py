@@ -13,6 +13,7 @@ from random_specs import chance, random_spec
 from reference import run_network
 from support import ROOT, exact_copy, gradients, is_interpreted, leaves, random_state, relative_error, to_exact
 
+import rnnc
 from rnnc.backends.cpu import run as native
 from rnnc.passes import plan_cost, split_loops
 from rnnc.runtime.recurrence import compiled
@@ -53,6 +54,27 @@ def test_values_and_gradients(number, backend, tight_device, persistent, threads
         compare(spec, backend, rng, forms(backend, rng, monkeypatch))
 
     run()
+
+
+@pytest.mark.filterwarnings("ignore:rnnc runs a layer")
+@pytest.mark.parametrize("number", range(PROGRAMS))
+@torch.no_grad()
+def test_single_steps_and_frozen_models_on_a_cpu(number):
+    rng = random.Random(number)
+    while (model := rnnc.compile(spec := random_spec(rng), backend="cpu"))._flow.backward_paths:
+        pass
+    network, batch = model._flow.network, rng.choice([1, 3, 20])
+    x, state = (
+        torch.randn(batch, 1, network.input.width),
+        rnnc.map_state(torch.Tensor.detach, random_state(model, batch)),
+    )
+    weights, live = {name: value.double() for name, value in model.named_parameters()}, torch.ones(batch, 1).bool()
+    want = run_network(network, weights, x.double(), leaves(to_exact(state)), live, ~live, False)
+    results = [model.step(x[:, 0], state), model.freeze().step(x[:, 0], state)]
+    results.append(model(x.transpose(0, 1) if network.time_major else x, initial_state=state))
+    for result in results:
+        for got, exact in zip(leaves(result), want, strict=True):
+            assert relative_error(got.flatten(), exact.flatten()) < 2e-5, spec
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "tests/specs/shrunk").glob("*.rnn")), ids=lambda path: path.stem)

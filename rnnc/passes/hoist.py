@@ -15,7 +15,8 @@ from rnnc.ir.ops import is_collective
 from rnnc.ir.step import Loop, Program, Step, Write
 
 
-def hoist(step: Step) -> Program:
+def hoist(step: Step, one_step: bool = False) -> Program:
+    """With `one_step`, only work on weights leaves."""
     nodes, recurrent = walk(step.roots), step.recurrent()
     nexts = [state.next for state in step.states]
     feeding = set(walk(nexts))
@@ -23,7 +24,7 @@ def hoist(step: Step) -> Program:
 
     def can_leave(node: Node) -> bool:
         is_row_reduction = node.op in ("sum", "variance") and node.type.per_row
-        return is_collective(node) and not (is_row_reduction and exchanges)
+        return is_collective(node) and not (is_row_reduction and exchanges) and not (one_step and node.type.per_row)
 
     later = dependents(nodes, lambda node: node in recurrent and can_leave(node) and node not in feeding)
 

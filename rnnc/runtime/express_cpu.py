@@ -1,12 +1,17 @@
 """The short cut on a CPU, which calls the native loops with addresses. Weights have to be contiguous float32."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 
 import torch
 from torch import Tensor
 
 from rnnc.backends.cpu.run import CpuRunner, NativeLoop
+from rnnc.backends.torch.run import evaluate
 from rnnc.ir.step import INPUT, LIVE, OUTPUT, weight_key
+from rnnc.passes import Variant
+from rnnc.passes.launch import launches
+from rnnc.passes.split_gates import Unplannable
 from rnnc.runtime.dataflow import Dataflow
 from rnnc.runtime.express import Express, ExpressWriter, Kind, recurrence_for
 from rnnc.runtime.stages import Scans
@@ -17,19 +22,39 @@ def cpu_express(flow: Dataflow, kind: Kind, frozen: list[Tensor] | None) -> Expr
     loops = {}
     for stage in flow.stages:
         if isinstance(stage, Scans):
-            runners = recurrence_for(stage, kind, "cpu", "auto").forward.runners
-            runner, _ = runners.get("cpu", "auto", torch.empty((1, 1), dtype=torch.float32, device="cpu"))
-            if not isinstance(runner, CpuRunner) or not all(map(_is_all_native, runner.loops)):
+            native = (runner for runner in _runners(stage, kind) if _is_all_native(runner, frozen is not None))
+            if (runner := next(native, None)) is None:
                 return None
             loops[stage] = runner.loops
     return _Writer(flow, loops, kind, frozen).function()
 
 
-def _is_all_native(loop: NativeLoop) -> bool:
-    program = loop.host_program
-    return not any(node.args for node in program.before) and [w.value for w in program.loop.writes] == [
-        program.results[OUTPUT]
-    ]
+def _like() -> Tensor:
+    return torch.empty((1, 1), dtype=torch.float32, device="cpu")
+
+
+def _runners(stage: Scans, kind: Kind) -> Iterator[CpuRunner]:
+    """The one that other calls use too, and for a single step, one that leaves no product or norm to PyTorch."""
+    runners = recurrence_for(stage, kind, "cpu", "auto").forward.runners
+    runner, _ = runners.get("cpu", "auto", _like())
+    if isinstance(runner, CpuRunner):
+        yield runner
+    if kind == "step":
+        with suppress(Unplannable):
+            yield CpuRunner(launches(stage.scans, [Variant(one_step=True)] * len(stage.scans), not stage.time_axis)[0])
+
+
+def _is_all_native(runner: CpuRunner, frozen: bool) -> bool:
+    return all(
+        not any(node.args and (node.type.per_row or not frozen) for node in program.before)
+        and [write.value for write in program.loop.writes] == [program.results[OUTPUT]]
+        for program in (loop.host_program for loop in runner.loops)
+    )
+
+
+def _pack(loop: NativeLoop, weights: Mapping[str, Tensor]) -> Tensor:
+    values = evaluate([node for node in loop.layout.inputs if not node.type.per_row], weights, _like())
+    return loop.pack([values.get(node) for node in loop.layout.inputs])
 
 
 class _Writer(ExpressWriter):
@@ -47,19 +72,20 @@ class _Writer(ExpressWriter):
     def _scan(self, stage: Scans, index: int, source: int, target: int) -> Iterator[str]:
         loop, states = self.loops[stage][index], stage.states[index]
         positions = {weight_key(n): position for n, position in enumerate(stage.weights[index])}
-        keys, width = [node.attrs[0] for node in loop.layout.inputs], loop.write_widths[0]
+        width = loop.write_widths[0]
         if self.one_step:
             yield f"v{target} = empty((batch, {width}), ({width}, 1), dtype)"
         else:
             yield f"v{target} = fresh(shape[0], shape[1], {width})"
         for n, size in zip(states, loop.state_widths, strict=True):
             yield f"final{n} = empty((batch, {size}), ({size}, 1), dtype)"
-        sequences = {INPUT: f"v{source}.data_ptr()", LIVE: "live.data_ptr()"}
-        weight, packed = "weights[{}].data_ptr()", 0
-        if self.frozen is not None:
-            tensor = loop.pack([None if key in sequences else self.frozen[positions[key]] for key in keys])
-            weight, packed = "0", f"{self._object(tensor)}.data_ptr()"  # type: ignore[assignment]
-        pointers = [sequences.get(key) or weight.format(positions[key]) for key in keys]
+        tensors, packed = {INPUT: f"v{source}", LIVE: "live"}, "0"
+        if self.frozen is None:
+            tensors |= {key: f"weights[{position}]" for key, position in positions.items()}
+        else:
+            packed = f"{self._object(_pack(loop, {key: self.frozen[n] for key, n in positions.items()}))}.data_ptr()"
+        names = (None if node.args else tensors.get(node.attrs[0]) for node in loop.layout.inputs)
+        pointers = [f"{name}.data_ptr()" if name else "0" for name in names]
         pointers += [
             *(f"initial{n}" for n in states),
             f"v{target}.data_ptr()",

@@ -2,7 +2,7 @@
 
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from rnnc.backends.runner import Packed
 from rnnc.backends.source import load
 from rnnc.backends.torch.emit import SUPPORT, function_source, host_source, loops_source
-from rnnc.ir.graph import Graph, Type
+from rnnc.ir.graph import Graph, Node, Type, walk
 from rnnc.ir.ops import FUNCTIONS
 from rnnc.passes.launch import Launch
 
@@ -65,9 +65,21 @@ def warn_of_fallback(reason: str) -> None:
     warnings.warn(f"rnnc runs a layer on the slower PyTorch backend, because {reason}", stacklevel=1)
 
 
+def evaluate(nodes: Sequence[Node], weights: Mapping[str, Tensor], like: Tensor) -> dict[Node, Tensor]:
+    """Values that depend on nothing but weights, which come by their keys."""
+    leaves = [node for node in walk(nodes) if node.op == "weight"]
+    first = _any_value()
+    run = load(function_source([first, *leaves], [first, *nodes]))["run"]
+    return dict(zip(nodes, run(like, *(weights[leaf.attrs[0]] for leaf in leaves))[1:], strict=True))
+
+
 @cache
 def activation(name: str) -> Callable[[Tensor], tuple[Tensor]]:
     """One of the language's functions, over tensors."""
-    value = Graph().leaf("sequence", "v", Type((1,), per_row=True))
+    value = _any_value()
     function: Callable[[Tensor], tuple[Tensor]] = load(function_source([value], [FUNCTIONS[name].build(value)]))["run"]
     return function
+
+
+def _any_value() -> Node:
+    return Graph().leaf("sequence", "v", Type((1,), per_row=True))
