@@ -97,6 +97,17 @@ def test_a_seed_draws_the_same_masks_as_in_one_loop(layer, monkeypatch):
     assert_near(*results, 1e-5)
 
 
+def test_a_long_chain_takes_few_loops():
+    links = "".join(f"state s{n}: 2\n s{n}' = tanh(linear(s{n - 1}, name = z{n}))\n" for n in range(1, 9))
+    model = rnnc.compile(f"cell c(n) {{ state s0: 2\n s0' = x\n {links} output s8' }} model M {{ input 2 c(2) }}")
+    x = torch.randn(1, 12, 2)
+    want = x[:, -9]
+    for n in range(1, 9):
+        want = tanh(want @ model.get_parameter(f"layers.0.z{n}.kernel") + model.get_parameter(f"layers.0.z{n}.bias"))
+    assert_near(model(x)[0][:, -1], want, 1e-5)
+    assert "loop 4 of 4" in model.explain(x)
+
+
 def test_a_split_model_is_saved_copied_and_traced_whole(tmp_path):
     model, x = rnnc.compile(f"{CELLS} model M {{ input 6 conv_block(9) }}"), torch.randn(2, 4, 6)
     model.save(tmp_path / "m.rnnc")

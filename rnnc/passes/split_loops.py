@@ -21,6 +21,8 @@ from rnnc.ir.step import INPUT, OUTPUT, State, Step, state_key, weight_key
 
 LEAST_WEIGHTS = 2**16
 """Fewer fit in one GPU program's registers or in a core's cache, where they cost less than another loop."""
+MOST_LOOPS = 4
+"""For one cell. Each split copies the rest of it, so a long chain of states would take quadratic time."""
 
 
 class _Part(NamedTuple):
@@ -34,7 +36,7 @@ def split_loops(network: Network, as_written: bool = False) -> tuple[Network, di
     new: dict[Layer, Layer] = {network.input: network.input}
     layers: list[Layer] = []
     states: dict[Scan, list[int]] = {}
-    parts_of, start = cache(partial(_parts, as_written=as_written)), 0
+    parts_of, start = cache(partial(_parts, most=1 if as_written else MOST_LOOPS)), 0
     for layer in network.layers:
         sources = tuple(new[source] for source in layer.sources)
         if isinstance(layer, Scan):
@@ -48,9 +50,9 @@ def split_loops(network: Network, as_written: bool = False) -> tuple[Network, di
     return replace(network, layers=tuple(layers), outputs=tuple(new[layer] for layer in network.outputs)), states
 
 
-def _parts(cell: Cell, as_written: bool) -> list[_Part]:
+def _parts(cell: Cell, most: int) -> list[_Part]:
     parts = [_Part(cell, tuple(range(len(cell.step.states))))]
-    while not as_written and (halves := _split(parts[-1])):
+    while len(parts) < most and (halves := _split(parts[-1])):
         parts[-1:] = halves
     if len(parts) == 1:
         return parts
