@@ -6,11 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rnnc.backends.source import load
-from rnnc.backends.torch.emit import function_source
+from rnnc.backends.torch.run import evaluate
 from rnnc.interop.layouts import from_cell
 from rnnc.interop.onnx_graph import OnnxGraph, onnx
-from rnnc.ir.graph import Node, walk
 from rnnc.ir.network import Scan
 from rnnc.ir.step import INPUT, LIVE, OUTPUT, weight_key
 from rnnc.passes import Variant, lower
@@ -79,7 +77,7 @@ def _general(
     tensors = {weight_key(index): weights[weight.name] for index, weight in enumerate(scan.weights)}
     fixed = [arg for node in nodes if node.type.per_row for arg in node.args if not arg.type.per_row]
     values = {
-        node: graph.constant(value.numpy(), value.numpy().dtype) for node, value in _evaluate(fixed, tensors).items()
+        node: graph.constant(value.numpy(), value.numpy().dtype) for node, value in evaluate(fixed, tensors).items()
     }
     sequences = {INPUT: x, LIVE: lengths.live if lengths else ""}
     values |= {leaf: sequences[key] for key, leaf in program.inputs.items() if key in sequences}
@@ -109,11 +107,3 @@ def _general(
     values |= zip((write.value for write in loop.writes), outputs[len(initial) :], strict=True)
     graph.compute((node for node in program.after if node.type.per_row), values, x)
     return values[program.results[OUTPUT]], outputs[: len(initial)]
-
-
-def _evaluate(nodes: list[Node], tensors: Mapping[str, Tensor]) -> dict[Node, Tensor]:
-    """Values that depend on weights alone are stored as they are."""
-    nodes = list(dict.fromkeys(nodes))
-    leaves = [node for node in walk(nodes) if node.op == "weight"]
-    results = load(function_source(leaves, nodes))["run"](*(tensors[leaf.attrs[0]] for leaf in leaves)) if nodes else []
-    return {node: torch.as_tensor(value) for node, value in zip(nodes, results, strict=True)}

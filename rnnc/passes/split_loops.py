@@ -10,12 +10,12 @@ is only what a 16-bit model rounds anyway: the input, and the operands and resul
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple
 
-from rnnc.ir.graph import COLUMNS, Graph, Node, Type, concat, rewrite, spans, walk
+from rnnc.ir.graph import Graph, Node, Type, concat, rewrite, spans, walk
 from rnnc.ir.network import Cell, Group, Layer, Network, Scan
 from rnnc.ir.step import INPUT, OUTPUT, State, Step, state_key, weight_key
 
@@ -98,7 +98,7 @@ def _reach(starts: Iterable[Node], edges: Mapping[Node, Sequence[Node]]) -> set[
     return found
 
 
-def _part(whole: _Part, states: Collection[Node], inputs: list[Node], outputs: list[Node], noisy: bool) -> _Part:
+def _part(whole: _Part, states: list[Node], inputs: list[Node], outputs: list[Node], noisy: bool) -> _Part:
     """A cell with these states, whose input and output are these values joined."""
     cell, graph = whole.cell, Graph()
     own = {n: state for n, state in enumerate(cell.step.states) if state.value in states}
@@ -116,7 +116,7 @@ def _part(whole: _Part, states: Collection[Node], inputs: list[Node], outputs: l
             return leaves[node]
         if node.op == "weight":
             return graph.leaf("weight", renamed[node.attrs[0]], node.type, node.name)
-        return concat(args) if node.parts(COLUMNS) != (node,) else None
+        return concat(args) if len(node.parts()) > 1 else None
 
     new = rewrite(roots, graph, rule, leaves.__contains__)
     step = Step(

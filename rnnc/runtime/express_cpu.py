@@ -29,14 +29,10 @@ def cpu_express(flow: Dataflow, kind: Kind, frozen: list[Tensor] | None) -> Expr
     return _Writer(flow, loops, kind, frozen).function()
 
 
-def _like() -> Tensor:
-    return torch.empty((1, 1), dtype=torch.float32, device="cpu")
-
-
 def _runners(stage: Scans, kind: Kind) -> Iterator[CpuRunner]:
     """The one that other calls use too, and for a single step, one that leaves no product or norm to PyTorch."""
     runners = recurrence_for(stage, kind, "cpu", "auto").forward.runners
-    runner, _ = runners.get("cpu", "auto", _like())
+    runner, _ = runners.get("cpu", "auto", torch.empty((1, 1), dtype=torch.float32, device="cpu"))
     if isinstance(runner, CpuRunner):
         yield runner
     if kind == "step":
@@ -53,7 +49,7 @@ def _is_all_native(runner: CpuRunner, frozen: bool) -> bool:
 
 
 def _pack(loop: NativeLoop, weights: Mapping[str, Tensor]) -> Tensor:
-    values = evaluate([node for node in loop.layout.inputs if not node.type.per_row], weights, _like())
+    values = evaluate([node for node in loop.layout.inputs if not node.type.per_row], weights)
     return loop.pack([values.get(node) for node in loop.layout.inputs])
 
 

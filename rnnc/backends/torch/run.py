@@ -65,12 +65,13 @@ def warn_of_fallback(reason: str) -> None:
     warnings.warn(f"rnnc runs a layer on the slower PyTorch backend, because {reason}", stacklevel=1)
 
 
-def evaluate(nodes: Sequence[Node], weights: Mapping[str, Tensor], like: Tensor) -> dict[Node, Tensor]:
-    """Values that depend on nothing but weights, which come by their keys."""
+def evaluate(nodes: Sequence[Node], weights: Mapping[str, Tensor]) -> dict[Node, Tensor]:
+    """Values that depend on nothing but weights, which come by their keys, in float32 on the CPU."""
     leaves = [node for node in walk(nodes) if node.op == "weight"]
-    first = _any_value()
+    first, like = _any_value(), torch.empty(0, dtype=torch.float32, device="cpu")
     run = load(function_source([first, *leaves], [first, *nodes]))["run"]
-    return dict(zip(nodes, run(like, *(weights[leaf.attrs[0]] for leaf in leaves))[1:], strict=True))
+    _, *values = run(like, *(weights[leaf.attrs[0]] for leaf in leaves))
+    return dict(zip(nodes, map(torch.as_tensor, values), strict=True))
 
 
 @cache
