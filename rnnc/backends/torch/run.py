@@ -71,7 +71,7 @@ def evaluate(nodes: Sequence[Node], weights: Mapping[str, Tensor]) -> dict[Node,
     first, like = _any_value(), torch.empty(0, dtype=torch.float32, device="cpu")
     run = load(function_source([first, *leaves], [first, *nodes]))["run"]
     _, *values = run(like, *(weights[leaf.attrs[0]] for leaf in leaves))
-    return dict(zip(nodes, map(torch.as_tensor, values), strict=True))
+    return {node: torch.as_tensor(value, device="cpu") for node, value in zip(nodes, values, strict=True)}
 
 
 @cache
