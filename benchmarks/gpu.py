@@ -60,7 +60,7 @@ class Row:
     layers: int = 1
     projection: int = 0
     extra: str = ""
-    """`ragged` (which is also bidirectional), `lengths`, `reset`, `all_states`, or `rnnc.nn` for the drop-in module."""
+    """`ragged` (which is also bidirectional), `lengths`, `reset`, `all_states`, `autocast`, or `rnnc.nn`."""
     peer: str = "cuDNN"
 
     def __str__(self) -> str:
@@ -103,6 +103,7 @@ def suites(rng: random.Random) -> dict[str, list[Row]]:
         "features": [
             *(Row(call, 32, 512) for call in [*LSTM_OPTIONS, "gru({})", "qrnn({})", *EXTRA_CELLS]),
             *(Row("LSTM", 32, 512, extra=extra) for extra in ("lengths", "reset", "all_states")),
+            *(Row("LSTM", 32, width, torch.float32, extra="autocast") for width in (128, 512)),
         ],
     }
 
@@ -130,10 +131,14 @@ def contenders(row: Row, backend: str) -> Iterator[tuple[str, Callable[[], float
     if row.extra == "ragged":
         packed = nn.utils.rnn.pack_padded_sequence(x, lengths, enforce_sorted=False)
         theirs, their_x = (lambda data: [peer(packed._replace(data=data))[0].data]), packed.data
+    forward = outputs_of(ours, **arguments)
+    if row.extra == "autocast" and x.is_cuda:
+        autocast = partial(torch.autocast, "cuda", torch.float16, cache_enabled=False)  # as CUDA graphs require
+        error, forward, theirs = (autocast()(function) for function in (error, forward, theirs))
     ours.eval(), peer.eval()
-    yield "inference", error, [inference_call(outputs_of(ours, **arguments), x), inference_call(theirs, their_x)]
+    yield "inference", error, [inference_call(forward, x), inference_call(theirs, their_x)]
     ours.train(), peer.train()
-    calls = [training_call(outputs_of(ours, **arguments), ours, x), training_call(theirs, peer, their_x)]
+    calls = [training_call(forward, ours, x), training_call(theirs, peer, their_x)]
     yield "training", partial(error, gradients=True), calls
 
 

@@ -57,10 +57,8 @@ class Engine:
         flow = self.flow
         if state is None and sequence_length is not None and _looks_like_state(sequence_length):
             raise InputTypeError("the second argument is sequence_length: pass a state as `initial_state=...`")
-        if reset is None and not all_states:
-            kind: Kind = "full" if sequence_length is None and mask is None else "ragged"
-            if results := self._short_cut(bound, kind, inputs, state, sequence_length, mask):
-                return results
+        if results := self._short_cut(bound, False, inputs, state, sequence_length, mask, reset, bool(all_states)):
+            return results
         x = self._input(inputs, bound.weights, self._axes)
         live = arguments.live_steps(sequence_length, mask, x, flow.time_axis)
         reset = None if reset is None else arguments.flags(reset, "reset", tuple(x.shape[:2]), x.device)
@@ -72,7 +70,7 @@ class Engine:
         flow = self._step_flow
         if flow.backward_paths:
             raise InputError(f"step() cannot run {flow.backward_paths[0]}, which reads the sequence backward")
-        if reset is None and (results := self._short_cut(bound, "step", inputs, state, None, None)):
+        if results := self._short_cut(bound, True, inputs, state, None, None, reset, False):
             return results
         x = self._input(inputs, bound.weights, ("B",))
         if reset is not None:
@@ -88,34 +86,41 @@ class Engine:
         return explain_call(self.flow, x, bound.context([], live, reset))
 
     def _short_cut(
-        self, bound: Bound, kind: Kind, inputs: Any, state: Any, lengths: Any, mask: Any
+        self,
+        bound: Bound,
+        one_step: bool,
+        inputs: Any,
+        state: Any,
+        lengths: Any,
+        mask: Any,
+        reset: Any,
+        all_states: bool,
     ) -> tuple[Any, Any] | None:
         weights, packed = bound.weights, bound.packed
-        if not weights or (bound.training and self.flow.is_noisy):
-            return None
-        if torch.compiler.is_compiling() or torch._C._is_any_autocast_enabled() or is_transformed():
+        if not weights or torch.compiler.is_compiling() or is_transformed():
             return None
         differentiates = packed is None and torch.is_grad_enabled()
-        key: tuple[object, ...] = kind, bound.backend, bound.precision
-        if packed is None:
-            key += differentiates, weights[0].device, weights[0].dtype
+        masked, noisy = lengths is not None or mask is not None, bound.training and self.flow.is_noisy
+        autocast = arguments.autocast_dtype(weights[0]) if torch._C._is_any_autocast_enabled() else None
+        kind = one_step, masked, reset is not None, all_states, noisy, autocast, bound.backend, bound.precision
+        key = kind if packed is not None else (kind, differentiates, weights[0].device, weights[0].dtype)
         if packed is None and not differentiates:
             if not all(map(is_plain, weights)):
                 return None
             weights = [weight.contiguous() for weight in weights]
         built = self._express if packed is None else packed
         if (express := built.get(key, False)) is False:
-            express = built[key] = self._build_short_cut(bound, kind, differentiates)
-        return express(inputs, state, weights, lengths, mask) if express else None
+            express = built[key] = self._build_short_cut(bound, Kind(*kind), differentiates)
+        return express(inputs, state, weights, lengths, mask, reset) if express else None
 
     def _build_short_cut(self, bound: Bound, kind: Kind, differentiates: bool) -> Express | None:
-        like, flow = bound.weights[0], self._step_flow if kind == "step" else self.flow
+        like, flow = bound.weights[0], self._step_flow if kind.one_step else self.flow
         if len(flow.stages) > MAX_STAGES or not like.is_floating_point() or not all(map(is_plain, bound.weights)):
             return None
-        settings = flow, kind, like, bound.backend, bound.precision, bound.packed
+        settings = flow, kind, like, bound.packed
         if differentiates:  # on other devices, the test for autocast may miss it
             return AutogradWriter(*settings).function() if like.is_cpu or like.is_cuda else None
-        backend, _ = choose(bound.backend, like.device, like.dtype)
+        backend, _ = choose(bound.backend, like.device, kind.autocast or like.dtype)
         if backend == "cpu":
             from rnnc.runtime.express_cpu import cpu_express
 

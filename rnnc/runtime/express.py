@@ -1,4 +1,4 @@
-"""A short cut for plain calls, where a short call takes less time than the general path's Python.
+"""A short cut for calls, where a short call takes less time than the general path's Python.
 
 It is one generated function for the whole model. It takes only arguments that need no conversion, and returns None
 for any others, which the general path then handles or explains.
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,23 +16,37 @@ from torch import Tensor
 from rnnc.backends.runner import is_plain
 from rnnc.backends.source import indent, load, tuple_of
 from rnnc.ir import network as ir
-from rnnc.runtime.arguments import live_steps
+from rnnc.runtime.arguments import flags, live_steps
 from rnnc.runtime.dataflow import Dataflow
 from rnnc.runtime.recurrence import Call, Recurrence, compiled
 from rnnc.runtime.stages import Context, Scans
 from rnnc.runtime.state import StateLayout
 
-Express = Callable[[Any, Any, list[Tensor], Any, Any], tuple[Any, Any] | None]
-"""(input, state, weights, sequence_length, mask) -> (outputs, state)"""
-Kind = Literal["step", "full", "ragged"]
-"""One step, or sequences without or with lengths or a mask."""
+Express = Callable[[Any, Any, list[Tensor], Any, Any, Any], tuple[Any, Any] | None]
+"""(input, state, weights, sequence_length, mask, reset) -> (outputs, state)"""
 
 MAX_STAGES = 200
 """Python takes quadratic time to compile a much longer function."""
 
 
-def recurrence_for(stage: Scans, kind: Kind, backend: str, precision: str) -> Recurrence:
-    return compiled(Call(stage.digest, backend, precision, kind == "ragged", False, False, False, ()))
+class Kind(NamedTuple):
+    """The calls that one generated function takes."""
+
+    one_step: bool
+    masked: bool
+    resets: bool
+    all_states: bool
+    noisy: bool
+    autocast: torch.dtype | None
+    backend: str
+    precision: str
+
+    def flags(self, stage: Scans) -> tuple[bool, bool, bool, bool]:
+        """Those of a Call."""
+        return self.masked, self.resets, self.all_states, self.noisy and stage.is_noisy
+
+    def recurrence(self, stage: Scans) -> Recurrence:
+        return compiled(Call(stage.digest, self.backend, self.precision, *self.flags(stage), ()))
 
 
 class ExpressWriter(ABC):
@@ -47,16 +61,16 @@ class ExpressWriter(ABC):
     differentiates = False
 
     def __init__(self, flow: Dataflow, kind: Kind, dtype: torch.dtype) -> None:
-        self.flow, self.kind, self.one_step = flow, kind, kind == "step"
+        self.flow, self.kind, self.one_step = flow, kind, kind.one_step
         self.objects: list[object] = [dtype]
 
     def function(self) -> Express:
-        body = [*self._check_input(), *self._check_state(), *self._live(), *self._stages()]
+        body = [*self._check_input(), *self._check_state(), *self._flags(), *self._stages()]
         outputs = ", ".join(f"v{slot}" for slot in self.flow.outputs)
         finals = (f"final{n}" for n in range(len(self.flow.state.widths)))
         body.append(f"return ({outputs}), {self._nested(self.flow.state, finals)}")
         names = ", ".join(["dtype", *(f"object{n}" for n in range(1, len(self.objects)))])
-        inner = ["def run(v0, state, weights, lengths, mask):", *indent(body), "return run"]
+        inner = ["def run(v0, state, weights, lengths, mask, reset):", *indent(body), "return run"]
         lines = [f"def make({names}):", *indent(inner)]
         run: Express = load("\n".join(["from torch import Tensor, int64", self.imports, *lines]))["make"](*self.objects)
         return run
@@ -67,7 +81,10 @@ class ExpressWriter(ABC):
 
     def _unfit(self, name: str, dtype: str = "dtype") -> str:
         """torch's TensorGuards would be faster, but it aborts the process on a nested tensor."""
-        is_other = f"type({name}) is not Tensor or {name}.dtype is not {dtype} or {self.elsewhere.format(name)}"
+        differs = f"{name}.dtype is not {dtype}"
+        if self.kind.autocast and dtype == "dtype":
+            differs += f" and {name}.dtype is not {self._object(self.kind.autocast)}"
+        is_other = f"type({name}) is not Tensor or {differs} or {self.elsewhere.format(name)}"
         is_odd = f"not {name}.is_contiguous() or {name}.is_neg() or {name}._is_zerotensor()"
         return f"{is_other} or {is_odd}" + f" or {name}.requires_grad" * (not self.differentiates)
 
@@ -88,11 +105,20 @@ class ExpressWriter(ABC):
         yield "else:"
         yield from indent(self._unpack(self.flow.state, "state", iter(range(count))))
 
-    def _live(self) -> Iterator[str]:
-        if self.kind == "ragged":
+    def _flags(self) -> Iterator[str]:
+        yield "live = None"
+        if self.kind.masked:
             yield f"live = {self._object(live_steps)}(lengths, mask, v0, {self.flow.time_axis}, {self._marker()})"
             yield f"if not {self._object(is_plain)}(live): return None"
             yield "live = live.contiguous()"
+        if self.kind.resets:
+            lead = "(batch,)" if self.one_step else "(shape[0], shape[1])"
+            yield f"reset = {self._object(flags)}(reset, 'reset', {lead}, v0.device)"
+            yield f"if not {self._object(is_plain)}(reset): return None"
+
+    def _starts(self, stage: Scans, index: int) -> str:
+        """An expression for where a scan starts from zeros."""
+        return f"{self._object(stage.starts)}({index}, reset, live).contiguous()"
 
     def _marker(self) -> str:
         return "None"
@@ -116,8 +142,7 @@ class ExpressWriter(ABC):
 
     def _stages(self) -> Iterator[str]:
         if not all(isinstance(stage, Scans) for stage in self.flow.stages):
-            live = "live" if self.kind == "ragged" else None
-            yield f"context = {self._object(Context)}(weights, [], {live}, None, False, False, 'auto', 'auto')"
+            yield f"context = {self._object(Context)}(weights, [], live, None, False, {self.kind.noisy}, '', '')"
         for stage, (sources, targets, spent) in zip(self.flow.stages, self.flow.wiring, strict=True):
             if isinstance(stage, Scans):
                 yield from self._scans(stage, sources, targets)

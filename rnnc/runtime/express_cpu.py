@@ -8,17 +8,19 @@ from torch import Tensor
 
 from rnnc.backends.cpu.run import CpuRunner, NativeLoop
 from rnnc.backends.torch.run import evaluate
-from rnnc.ir.step import INPUT, LIVE, OUTPUT, weight_key
+from rnnc.ir.step import INPUT, LIVE, OUTPUT, RESET, weight_key
 from rnnc.passes import Variant
 from rnnc.passes.launch import launches
 from rnnc.passes.split_gates import Unplannable
 from rnnc.runtime.dataflow import Dataflow
-from rnnc.runtime.express import Express, ExpressWriter, Kind, recurrence_for
+from rnnc.runtime.express import Express, ExpressWriter, Kind
 from rnnc.runtime.stages import Scans
 
 
 def cpu_express(flow: Dataflow, kind: Kind, frozen: list[Tensor] | None) -> Express | None:
     """With `frozen` weights, they are packed now. None if some layer needs PyTorch around its loop."""
+    if kind.all_states or kind.noisy:
+        return None
     loops = {}
     for stage in flow.stages:
         if isinstance(stage, Scans):
@@ -31,13 +33,14 @@ def cpu_express(flow: Dataflow, kind: Kind, frozen: list[Tensor] | None) -> Expr
 
 def _runners(stage: Scans, kind: Kind) -> Iterator[CpuRunner]:
     """The one that other calls use too, and for a single step, one that leaves no product or norm to PyTorch."""
-    runners = recurrence_for(stage, kind, "cpu", "auto").forward.runners
-    runner, _ = runners.get("cpu", "auto", torch.empty((1, 1), dtype=torch.float32, device="cpu"))
+    runners = kind.recurrence(stage).forward.runners
+    runner, _ = runners.get(kind.backend, kind.precision, torch.empty((1, 1), dtype=torch.float32, device="cpu"))
     if isinstance(runner, CpuRunner):
         yield runner
-    if kind == "step":
+    if kind.one_step:
+        variants = [Variant(resets=kind.resets, one_step=True)] * len(stage.scans)
         with suppress(Unplannable):
-            yield CpuRunner(launches(stage.scans, [Variant(one_step=True)] * len(stage.scans), not stage.time_axis)[0])
+            yield CpuRunner(launches(stage.scans, variants, not stage.time_axis)[0])
 
 
 def _is_all_native(runner: CpuRunner, frozen: bool) -> bool:
@@ -75,7 +78,9 @@ class _Writer(ExpressWriter):
             yield f"v{target} = fresh(shape[0], shape[1], {width})"
         for n, size in zip(states, loop.state_widths, strict=True):
             yield f"final{n} = empty((batch, {size}), ({size}, 1), dtype)"
-        tensors, packed = {INPUT: f"v{source}", LIVE: "live"}, "0"
+        if self.kind.resets:
+            yield f"starts = {self._starts(stage, index)}"
+        tensors, packed = {INPUT: f"v{source}", LIVE: "live", RESET: "starts"}, "0"
         if self.frozen is None:
             tensors |= {key: f"weights[{position}]" for key, position in positions.items()}
         else:

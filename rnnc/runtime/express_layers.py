@@ -1,19 +1,19 @@
 """The short cuts that call each recurrent layer with tensors: its runner on a GPU, or autograd on any device."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 
 import torch
 from torch import Tensor
 
-from rnnc.backends.runner import Packed, Runner
+from rnnc.backends.runner import Packed, Runner, kept
 from rnnc.backends.select import Runners, choose
 from rnnc.backends.source import tuple_of
 from rnnc.runtime import autograd
 from rnnc.runtime.dataflow import Dataflow
-from rnnc.runtime.express import ExpressWriter, Kind, recurrence_for
-from rnnc.runtime.stages import Scans, zero_padding
+from rnnc.runtime.express import ExpressWriter, Kind
+from rnnc.runtime.stages import Scans, autocast, keep_mask, zero_padding
 
 
 class _LayerWriter(ExpressWriter):
@@ -21,32 +21,47 @@ class _LayerWriter(ExpressWriter):
 
     absent, present = "None", "{}"
 
-    def __init__(self, flow: Dataflow, kind: Kind, like: Tensor, backend: str, precision: str, packed: Packed):
+    def __init__(self, flow: Dataflow, kind: Kind, like: Tensor, packed: Packed):
         super().__init__(flow, kind, like.dtype)
-        self.device, self.backend, self.precision, self.packed = like.device, backend, precision, packed
-        self.elsewhere, self.dtype = f"{{}}.device != {self._object(like.device)}", like.dtype
+        self.device, self.dtype, self.packed = like.device, kind.autocast or like.dtype, packed
+        self.elsewhere = f"{{}}.device != {self._object(like.device)}"
 
-    def _live(self) -> Iterator[str]:
-        yield from super()._live()
-        yield from ["flags = live.unsqueeze(2)"] * (self.kind == "ragged")
+    def _flags(self) -> Iterator[str]:
+        yield from super()._flags()
+        yield from ["flags = live.unsqueeze(2)"] * self.kind.masked
+        yield from [f"reset = reset.unsqueeze({self.flow.time_axis})"] * (self.kind.resets and self.one_step)
 
     def _marker(self) -> str:
-        if choose(self.backend, self.device, self.dtype)[0] not in ("triton", "gluon"):
+        if choose(self.kind.backend, self.device, self.dtype)[0] not in ("triton", "gluon"):
             return super()._marker()
         from rnnc.backends.triton.lengths import step_marker
 
         return self._object(step_marker(self.device, self.flow.time_axis))
 
     def _scans(self, stage: Scans, sources: list[int], targets: list[int]) -> Iterator[str]:
-        inputs, outputs = [], []
-        for source, target, states, weights in zip(sources, targets, stage.states, stage.weights, strict=True):
-            if self.one_step:
-                yield f"x{source} = v{source}.unsqueeze({stage.time_axis})"
-            inputs += [f"{'x' if self.one_step else 'v'}{source}", *["flags"] * (self.kind == "ragged")]
-            inputs += [*(f"initial{n}" for n in states), *(f"weights[{position}]" for position in weights)]
+        kind, axis, inputs, outputs = self.kind, stage.time_axis, [], []
+        for index, (source, target, states) in enumerate(zip(sources, targets, stage.states, strict=True)):
+            yield f"x{index} = {self._cast(f'v{source}')}" + f".unsqueeze({axis})" * self.one_step
+            inputs += [f"x{index}", *["flags"] * kind.masked]
+            inputs += [f"{self._starts(stage, index)}.unsqueeze(2)"] if kind.resets else []
+            for noise in (
+                stage.noises[index] * kind.noisy
+            ):  # in the general path's order, which a recomputation may take
+                yield f"keep{len(inputs)} = {self._object(keep_mask)}(x{index}, {axis}, *{noise})"
+                inputs.append(f"keep{len(inputs)}")
+            inputs += [self._cast(f"initial{n}") for n in states]
+            inputs += [self._weight(position) for position in stage.weights[index]]
             outputs += [f"v{target}", *(f"final{n}" for n in states)]
         yield from self._call(stage, inputs, tuple_of(outputs))
-        yield from (f"v{target} = v{target}.squeeze({stage.time_axis})" for target in targets if self.one_step)
+        yield f"del {', '.join(name for name in inputs if name.startswith(('x', 'keep')))}"
+        yield from (f"v{target} = v{target}.squeeze({axis})" for target in targets if self.one_step)
+
+    def _cast(self, value: str, cast: Callable[..., Tensor | None] = autocast) -> str:
+        return f"{self._object(cast)}({value}, {self._object(self.dtype)})" if self.kind.autocast else value
+
+    def _weight(self, position: int) -> str:
+        once = partial(kept, self.packed, (position, self.dtype), autocast)
+        return self._cast(f"weights[{position}]", once)
 
     @abstractmethod
     def _call(self, stage: Scans, inputs: list[str], outputs: str) -> Iterator[str]:
@@ -54,22 +69,23 @@ class _LayerWriter(ExpressWriter):
 
 
 class GpuWriter(_LayerWriter):
-    imports = "from rnnc.backends.select import uses_tf32"
+    imports = "from torch._C import _DisableAutocast\nfrom rnnc.backends.select import uses_tf32"
 
     def _check_input(self) -> Iterator[str]:
         yield from super()._check_input()
-        yield f"tf32 = uses_tf32({self.precision!r}, dtype)"
+        yield f"tf32 = uses_tf32({self.kind.precision!r}, {self._object(self.dtype)})"
 
     def _runner(self, runners: Runners, batch: int, tf32: bool) -> Runner:
         like = torch.empty((batch, 1) if self.flow.time_axis else (1, batch), dtype=self.dtype, device=self.device)
-        return runners.get(self.backend, self.precision, like)[0]
+        return runners.get(self.kind.backend, self.kind.precision, like)[0]
 
     def _call(self, stage: Scans, inputs: list[str], outputs: str) -> Iterator[str]:
-        wired = recurrence_for(stage, self.kind, self.backend, self.precision).forward
+        wired = self.kind.recurrence(stage).forward
         runner = self._object(cache(partial(self._runner, wired.runners)))
         packed = self._object(None if self.packed is None else self.packed.setdefault(stage, {}))
         taken = ", ".join([*inputs, "None"][n] for n in wired.takes)
-        yield f"results = {runner}(batch, tf32)({inputs[0]}, {packed}, {taken})"
+        call = f"results = {runner}(batch, tf32)({inputs[0]}, {packed}, {taken})"
+        yield f"with _DisableAutocast(): {call}" if self.kind.autocast else call
         yield f"{outputs} = {tuple_of(f'results[{n}]' for n in wired.gives)}"
         yield "del results"
 
@@ -77,12 +93,11 @@ class GpuWriter(_LayerWriter):
 class AutogradWriter(_LayerWriter):
     imports, differentiates = "", True
 
-    def _live(self) -> Iterator[str]:
-        yield from super()._live()
-        if self.kind == "ragged" and self.flow.hides_padding:
+    def _flags(self) -> Iterator[str]:
+        yield from super()._flags()
+        if self.kind.masked and self.flow.hides_padding:
             yield f"v0 = {self._object(zero_padding)}(v0, live)"
 
     def _call(self, stage: Scans, inputs: list[str], outputs: str) -> Iterator[str]:
-        flags = [self.kind == "ragged", False, False, False]
-        run = partial(autograd.run, stage.digest, self.backend, self.precision, flags)
+        run = partial(autograd.run, stage.digest, self.kind.backend, self.kind.precision, [*self.kind.flags(stage)])
         yield f"{outputs} = {self._object(run)}([{', '.join(inputs)}], None)"

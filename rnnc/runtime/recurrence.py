@@ -131,8 +131,8 @@ class _Wired:
         inputs = [tensors[position] for position in self.takes]
         self._check(like, inputs)
         runner, _ = self.runners.get(self._backend if all(map(is_plain, inputs)) else "torch", self._precision, like)
-        if torch._C._is_any_autocast_enabled() and not like.is_meta:  # everything has been cast already
-            with torch.autocast(like.device.type, enabled=False):
+        if torch._C._is_any_autocast_enabled():  # everything has been cast already
+            with torch._C._DisableAutocast():
                 outputs = runner(like, packed, *inputs)
         else:
             outputs = runner(like, packed, *inputs)

@@ -59,7 +59,7 @@ class Scans:
             if live is not None:
                 inputs.append(live.unsqueeze(2))
             if reset is not None:
-                inputs.append(self._resets(reset, live, self.backward[index]).unsqueeze(2))
+                inputs.append(self.starts(index, reset, live).unsqueeze(2))
             if context.training:
                 inputs += [keep_mask(x, self.time_axis, *noise) for noise in self.noises[index]]
             for position, width in zip(self.states[index], self.widths[index], strict=True):
@@ -69,7 +69,7 @@ class Scans:
                 inputs.append(state)
             inputs += [context.weights[position] for position in self.weights[index]]
         if (dtype := autocast_dtype(sources[0])) is not None:
-            inputs = [t if t is None or t.dtype is torch.bool else t.to(dtype) for t in inputs]
+            inputs = [autocast(tensor, dtype) for tensor in inputs]
         flags = [live is not None, reset is not None, context.all_states, context.training and self.is_noisy]
         packed = None if context.packed is None else context.packed.setdefault(self, {})
         results = iter(autograd.run(self.digest, context.backend, context.precision, flags, inputs, packed))
@@ -80,10 +80,10 @@ class Scans:
                 context.states[position] = next(results)
         return outputs
 
-    def _resets(self, reset: Tensor, live: Tensor | None, backward: bool) -> Tensor:
+    def starts(self, index: int, reset: Tensor, live: Tensor | None) -> Tensor:
         """A reset marks an episode's first step. Going backward, an episode starts at the real step before that."""
         reset = reset if live is None else reset & live
-        if not backward:
+        if not self.backward[index]:
             return reset
         axis, live = self.time_axis, torch.ones_like(reset) if live is None else live
         rank = live.cumsum(axis)  # 1 at the first real step
@@ -112,6 +112,10 @@ def stateless(layer: ir.Layer, weights: list[int], time_axis: int) -> Stage:
         case _:
             assert isinstance(layer, ir.ZeroPadding)
             return lambda context, sources: [zero_padding(sources[0], context.live)]
+
+
+def autocast(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    return tensor if tensor is None or tensor.dtype in (dtype, torch.bool) else tensor.to(dtype)
 
 
 def keep_mask(x: Tensor, time_axis: int, width: int, p: float, per_sequence: bool, per_row: bool) -> Tensor:
