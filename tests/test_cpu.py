@@ -18,10 +18,19 @@ from rnnc.listing import Listing, Setting
 AVX2 = machine.machine_for("x86_64-unknown-linux-gnu", "haswell", "+avx2,+fma")
 AVX512 = machine.machine_for(AVX2.triple, "skylake-avx512", "+avx512f,+avx512vl,+avx512bw")
 NEON = machine.machine_for("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon")
+HEADS = """
+cell heads {  # blocks that are not square, two operands, and two counts of heads in one product
+  state a: 64, b: 64
+  wide = tanh(linear(a, b, num_units = 128, heads = 4) + linear(x, num_units = 128, name = from_x))
+  a' = linear(wide, num_units = 64, heads = 2)
+  b' = linear(wide, num_units = 64, heads = 4)
+  output a' * b'
+}
+"""
 
 
 def make(body):
-    return rnnc.compile(f"model M {{ input 5 {body} }}", backend="cpu")
+    return rnnc.compile(f"{HEADS} model M {{ input 5 {body} }}", backend="cpu")
 
 
 @pytest.mark.parametrize("masked", [False, True])
@@ -46,11 +55,17 @@ def test_threads(body, batch, count, expected, masked, threads):
 
 @pytest.mark.parametrize("few", [0, 100])
 @pytest.mark.parametrize("batch, count", [(1, 1), (1, 2), (7, 1)])
-@pytest.mark.parametrize("body", ["lstm(70, num_proj = 19)", "gru(83)"])
+@pytest.mark.parametrize("body", ["lstm(70, num_proj = 19)", "gru(83)", "heads"])
 def test_packed_and_unpacked_weights(body, batch, count, few, threads, monkeypatch):
     monkeypatch.setattr(run, "_FEW", few)
     threads(count)
     assert_matches_float64(make(body), batch, 3, 1e-5)
+
+
+def test_heads_are_read_from_their_weights(monkeypatch):
+    monkeypatch.setattr(torch, "diag_embed", None)
+    model, x = make("slstm(64, heads = 2)"), torch.randn(2, 3, 5, requires_grad=True)
+    assert gradients(model(x), [x])[0].isfinite().all()
 
 
 def test_memory_is_recycled_only_when_nothing_holds_it(monkeypatch):

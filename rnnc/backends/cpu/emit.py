@@ -85,11 +85,10 @@ def _frame(code: Code, layout: Layout, packed: Value, place: tuple[Value, Value]
 
 def _emit_packer(code: Code, layout: Layout, form: Form) -> None:
     _, thread, threads, packed = code.parameters
-    for product in layout.products.values():
-        if form.packs or not product.can_skip_packing:
-            emit_packing(
-                code, Arguments(code, layout.words), product, packed, *_share(layout, product.width, thread, threads)
-            )
+    for product in layout.products.values() if form.packs else ():
+        emit_packing(
+            code, Arguments(code, layout.words), product, packed, *_share(layout, product.width, thread, threads)
+        )
     with code.when(thread.compare("==", 0)):
         emit_constants(_frame(code, layout, packed, None))
     code.finish()
@@ -224,7 +223,7 @@ class _Worker:
         code, product = self.code, self.layout.products[node]
         results = results[0].at(product.result), *results[1:]
         job = Job(*map(code.index, (*operands, *results, count, *self.frame.ranges[product.width], backward)))
-        if self.form.packs or not product.can_skip_packing:
+        if self.form.packs:
             emit_product(code, product, self.frame.packed, job, self.form.one_row and not product.early)
         else:
             emit_unpacked_product(code, product, Arguments(code, self.layout.words), job)

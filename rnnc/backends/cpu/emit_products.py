@@ -18,23 +18,18 @@ def emit_packing(code: Code, words: Arguments, product: Product, packed: Value, 
     def strip(top: Value, unit: Value) -> None:
         first = unit // product.panel * product.panel
         panel = packed.at(product.packed).at(first * (product.floats // product.padded) + top * line + (unit - first))
-        k, depth = _head_start(first, product.head_width, product.depth) + top, (product.depth - top).at_most(band)
+        head, depth = first // product.head_width, (product.depth - top).at_most(band)
         for operand, sources in enumerate(product.sources):
             for gate, source in enumerate(sources):
                 target = panel.at(operand * product.depth * line + gate * product.panel)
-                corner = unit * source.stride + k if source.transposed else k * source.stride + unit
-                origin = words.pointer(source.matrix).at(corner + source.offset)
+                corner = unit * source.stride + top if source.transposed else top * source.stride + unit
+                origin = words.pointer(source.matrix).at(corner + head * source.head_step + source.offset)
                 pack_strip(code, source.transposed, target, line, origin, source.stride, depth, product.width - unit)
 
     end = (start < stop).select(ceil_div(stop, product.panel) * product.panel, 0)
     code.each(
         "band", 0, product.depth, band, lambda top: code.each("unit", start, end, code.lanes, partial(strip, top))
     )
-
-
-def _head_start(unit: Value, head_width: Value | int, depth: Value | int) -> Value:
-    """Where the part of an operand that `unit` depends on begins."""
-    return unit // head_width * depth
 
 
 class Job(NamedTuple):
@@ -94,7 +89,7 @@ def _multiply(
         # Every other step goes backward, and so starts on the weights that are still in cache.
         number = (job.backward > 0).select(first_panel + end - 1 - forward, forward)
         first, own = number * panel, packed.at(number * (operands * depth * line))
-        head = _head_start(first, head_width, depth)
+        head = first // head_width * depth  # where the part of an operand that these units depend on begins
 
         def tile(top: Value, height: int) -> None:
             rows = job.rows(top, height)

@@ -12,12 +12,19 @@ _VECTORS = 4
 
 
 def emit_unpacked_product(code: Code, product: Product, words: Arguments, job: Job) -> None:
+    code.each("head", 0, product.heads, 1, partial(_head, code, product, words, job))
+
+
+def _head(code: Code, product: Product, words: Arguments, job: Job, head: Value) -> None:
+    first = head * product.head_width
+    job = job._replace(start=job.start.at_least(first), stop=job.stop.at_most(first + product.head_width))
     for operand, sources in enumerate(product.sources):
         for gate, source in enumerate(sources):
             own = job._replace(
-                operands=job.operands.at(operand * product.pitch), results=job.results.at(gate * product.padded)
+                operands=job.operands.at(head * product.depth + operand * product.pitch),
+                results=job.results.at(gate * product.padded),
             )
-            matrix = words.pointer(source.matrix).at(source.offset)
+            matrix = words.pointer(source.matrix).at(head * source.head_step + source.offset)
             routine = _along_lines if source.transposed else _across_lines
             code.call_routine(routine, [], *own, matrix, source.stride, product.depth, int(operand > 0))
 

@@ -45,10 +45,21 @@ class Source:
     matrix: Node
     offset: int
     transposed: bool
+    head_step: int
+    """What each further head adds to the offset, where units count on and the inner dimension starts anew."""
 
     @property
     def stride(self) -> int:
         return self.matrix.type.width
+
+
+def _source(matrix: Node, row: int, column: int, depth: int, width: int, heads: int) -> Source:
+    home, top, left, transposed = locate(matrix, row, column, depth, width)
+    step = depth // heads * (1 if transposed else home.type.width)
+    if heads > 1 and home.attrs == (heads,):  # read the blocks from the weight, so that nobody has to spread them out
+        home, top, left, _ = locate(home.args[0], 0, 0, *home.args[0].type.shape)
+        step = step - width // heads * home.type.width if transposed else 0
+    return Source(home, top * home.type.width + left, transposed, step)
 
 
 @dataclass(frozen=True)
@@ -84,10 +95,6 @@ class Product:
     @property
     def floats(self) -> int:
         return len(self.sources) * self.depth * self.gates * self.padded
-
-    @property
-    def can_skip_packing(self) -> bool:
-        return self.heads == 1
 
 
 class Layout:
@@ -139,14 +146,15 @@ class Layout:
 
     def _product(self, node: Node) -> Product:
         block, width, depth = node.attrs[0], node.type.width, node.args[0].type.width
-        matrix, sources = self.loop.source.reads[block.read], []
-        for row in range(block.row, block.row + len(node.args) * depth, depth):
-            places = [locate(matrix, row, block.column + gate * width, depth, width) for gate in range(block.gates)]
-            sources.append([Source(home, top * home.type.width + left, flip) for home, top, left, flip in places])
         panel = self.lanes * tile_vectors(width, self.lanes, _VECTORS // block.gates)
         heads = block.heads if width // block.heads % self.lanes == 0 else 1
         while heads > 1 and width // heads % panel:
             panel -= self.lanes
+        matrix = self.loop.source.reads[block.read]
+        sources = [
+            [_source(matrix, row, block.column + gate * width, depth, width, heads) for gate in range(block.gates)]
+            for row in range(block.row, block.row + len(node.args) * depth, depth)
+        ]
         ports = [arg.attrs[0] for arg in node.args if arg.op == "load"]
         is_run = all(b.index == a.index and b.offset == a.offset + depth for a, b in pairwise(ports))
         early = len(ports) == len(node.args) and is_run
