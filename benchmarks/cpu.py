@@ -1,6 +1,6 @@
 """Time rnnc on the CPU in float32, through its public API, beside its peers. Prints Markdown tables.
 
-pip install ".[bench]" && python benchmarks/cpu.py [inference ragged training custom cells features compiling]
+pip install ".[bench]" && python benchmarks/cpu.py [inference ragged training steps custom cells features compiling]
 """
 
 import argparse
@@ -50,6 +50,7 @@ def suites(rng: random.Random) -> dict[str, tuple[list[Row], list[str]]]:
     runtimes = [name for name, module in OPTIONAL.items() if find_spec(module) and find_spec("onnx")]
     features = [Row(call, *LARGE[0]) for call in LSTM_OPTIONS]
     features += [replace(features[0], extra=extra) for extra in ("reset", "all_states")]
+    stepped = [Row(cell, batch, 20, n, n) for cell in ("lstm", "gru") for batch, n in ((1, 64), (8, 128), (64, 512))]
 
     def both(rows: list[Row]) -> list[Row]:
         return rows + [replace(row, training=True) for row in rows]
@@ -63,6 +64,10 @@ def suites(rng: random.Random) -> dict[str, tuple[list[Row], list[str]]]:
         "training": (
             [replace(row, training=True) for row in builtin if row.steps > 1],
             ["rnnc", "rnnc.nn", "torch.nn"],
+        ),
+        "steps": (
+            [*both(stepped), *(replace(row, extra="reset") for row in stepped)],
+            ["rnnc step()", "torch.nn cell"],
         ),
         "custom": (both([Row("cifg({})", *shape) for shape in [*SMALL, *LARGE[:2]]]), ["rnnc", "eager loop"]),
         "cells": (both([Row(call, *LARGE[0]) for call in EXTRA_CELLS]), ["rnnc", "eager loop", "compiled cell"]),
@@ -126,10 +131,11 @@ def table(rows: list[Row], contenders: list[str], threads: list[int], seconds: f
     print(f"| {' | '.join(header)} |\n|{'---|' * len(header)}")
     ratios = []
     for n, row in enumerate(rows):
-        ours = [times["rnnc", count][n] for count in threads]
+        ours = [times[contenders[0], count][n] for count in threads]
         first = [other.training for other in rows].index(row.training)
         best = [
-            min((times[name, count][n] for name in peers), default=times["rnnc", count][first]) for count in threads
+            min((times[name, count][n] for name in peers), default=times[contenders[0], count][first])
+            for count in threads
         ]
         ratios += [theirs / time for theirs, time in zip(best, ours, strict=True)]
         columns = [

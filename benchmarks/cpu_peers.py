@@ -66,9 +66,13 @@ def with_rnnc(row: Row, frozen: bool = True) -> Call:
     return lambda: model(x, **arguments)
 
 
+def _torch_cell(row: Row) -> nn.Module:
+    return (nn.LSTMCell if row.cell == "lstm" else nn.GRUCell)(row.features, row.width)
+
+
 def with_torch(row: Row, library: Any = nn) -> Call:
     if row.steps == 1 and library is nn:
-        cell = (nn.LSTMCell if row.cell == "lstm" else nn.GRUCell)(row.features, row.width).requires_grad_(False)
+        cell = _torch_cell(row).requires_grad_(False)
         x = row.input()[0]
         state = cell(x)
         return lambda: cell(x, state)
@@ -77,6 +81,38 @@ def with_torch(row: Row, library: Any = nn) -> Call:
         return row.call(outputs_of(module), module)
     packed = nn.utils.rnn.pack_padded_sequence(row.input(), lengths, enforce_sorted=False)
     return inference_call(lambda _: module(packed), packed.data)
+
+
+def _by_steps(row: Row, step: Callable[..., Any], module: nn.Module) -> Call:
+    """As a decoder or an agent runs a cell. `step(x, state, reset)` gives the output and the state."""
+    resets = torch.rand(row.steps, row.batch) < 0.05 if row.extra == "reset" else [None] * row.steps
+
+    def forward(x: torch.Tensor) -> list[torch.Tensor]:
+        state, outputs = None, []
+        for x_t, reset in zip(x, resets, strict=True):
+            y, state = step(x_t, state, reset)
+            outputs.append(y)
+        return [torch.stack(outputs)]
+
+    return row.call(forward, module)
+
+
+def with_steps(row: Row) -> Call:
+    model = row.model()
+    return _by_steps(row, lambda x, state, reset: model.step(x, state, reset=reset), model)
+
+
+def with_cell(row: Row) -> Call:
+    cell = _torch_cell(row)
+
+    def step(x: torch.Tensor, state: Any, reset: torch.Tensor | None) -> Any:
+        if state is not None and reset is not None:
+            kept = ~reset[:, None]
+            state = (state[0] * kept, state[1] * kept) if row.cell == "lstm" else state * kept
+        state = cell(x, state)
+        return state[0] if row.cell == "lstm" else state, state
+
+    return _by_steps(row, step, cell)
 
 
 def with_loop(row: Row, wrap: Callable[[Any], Any] = lambda step: step) -> Call:
@@ -133,6 +169,8 @@ CONTENDERS: dict[str, Callable[[Row], Call]] = {
     "rnnc, not frozen": lambda row: with_rnnc(row, frozen=False),
     "rnnc.nn": lambda row: with_torch(row, rnnc.nn),
     "torch.nn": with_torch,
+    "rnnc step()": with_steps,
+    "torch.nn cell": with_cell,
     "ONNX Runtime": with_onnxruntime,
     "OpenVINO": with_openvino,
     "eager loop": with_loop,
