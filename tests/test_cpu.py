@@ -7,7 +7,7 @@ from dataclasses import replace
 import llvmlite.binding as llvm
 import pytest
 import torch
-from support import assert_matches_float64, assert_near, gradients
+from support import assert_matches_float64, assert_near, exact_copy, gradients
 
 import rnnc
 from rnnc.backends.cpu import buffers, emit, machine, matmul, run
@@ -76,6 +76,20 @@ def test_memory_is_recycled_only_when_nothing_holds_it(monkeypatch):
     second = buffers.recycled(10, 100, 100)
     del view
     assert second.data_ptr() != address == buffers.recycled(10, 99, 100).data_ptr()
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_large_weights_are_packed_into_recycled_memory(count, threads, monkeypatch):
+    monkeypatch.setattr(run, "_MOST_FROM_MALLOC", 0)
+    monkeypatch.setattr(buffers, "_idle", {})
+    threads(count)
+    model, x = make("basic_lstm(70)"), torch.randn(3, 12, 5)
+    for _ in range(2):
+        with torch.no_grad():
+            assert_near(model(x), exact_copy(model)(x.double()), 1e-5)
+            for weight in model.parameters():
+                weight.neg_()
+    assert [len(blocks) for blocks in buffers._idle.values()] == [1]
 
 
 def test_idle_memory_is_limited(monkeypatch):

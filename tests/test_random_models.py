@@ -101,7 +101,7 @@ def compare(spec, backend, rng, form):
     torch.manual_seed(rng.randrange(2**32))
     model, batch, length = (
         backend.compile(spec),
-        rng.choice([1, 2, 5, 9] if backend.name == "cpu" else [1, 2, 5]),
+        rng.choice([1, 2, 5, 17] if backend.name == "cpu" else [1, 2, 5]),
         rng.randint(1, 4),
     )
     model.backend, model.precision = form

@@ -1,4 +1,4 @@
-"""Memory for the sequences that only rnnc sees, such as those saved for backward.
+"""Memory for what only rnnc sees, such as the sequences saved for backward.
 
 malloc hands large blocks back to the system, and faulting their pages in again can take a third of a training step.
 """

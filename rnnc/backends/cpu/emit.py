@@ -56,10 +56,11 @@ def module_text(layout: Layout, machine: Machine, form: Form, pool: bool) -> Tex
 
     code = Code(module, "run", [POINTER], INDEX)
     words = Arguments(code, layout.words)
-    is_packed, threads, sizes = words.number("packed") > 0, words.number("threads"), _Scratch(words, layout)
-    scratch = sizes.shared + threads * sizes.private
-    with allocation(code, scratch + is_packed.select(0, layout.packed.size)) as memory:
-        run_team(code, worker, threads, pool, memory, is_packed.select(words.pointer("packed"), memory.at(scratch)))
+    threads, sizes = words.number("threads"), _Scratch(words, layout)
+    scratch, is_given = sizes.shared + threads * sizes.private, words.number("packed") + words.number("room") > 0
+    given = (words.number("packed") > 0).select(words.pointer("packed"), words.pointer("room"))
+    with allocation(code, scratch + is_given.select(0, layout.packed.size)) as memory:
+        run_team(code, worker, threads, pool, memory, is_given.select(given, memory.at(scratch)))
     code.finish(0)
     return module.text()
 

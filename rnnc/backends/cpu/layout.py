@@ -178,6 +178,7 @@ class Layout:
         return [*tensors, *(("final", n) for n in states), *SIZES]
 
 
-SIZES = ("packed", "batch", "length", "row_stride", "start", "hop", "threads", "block", "chunk")
-"""`packed` is 0 unless the weights are packed already. Step n of a row is at `row * row_stride + start + n * hop`.
+SIZES = ("packed", "batch", "length", "row_stride", "start", "hop", "threads", "block", "chunk", "room")
+"""`packed` is 0 unless the weights are packed already. Else they go to `room`, or if that is 0, to memory from malloc.
+Step n of a row is at `row * row_stride + start + n * hop`.
 A thread takes `block` rows at a time through the whole sequence, and makes early products `chunk` steps ahead."""

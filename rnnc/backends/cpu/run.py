@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import islice
 from typing import Any
 
@@ -31,8 +31,10 @@ _BLOCK = 64
 """The most rows that go through the sequence together. More would push their records out of the cache."""
 _AHEAD = 48
 """Rows times steps in one early product: enough to be worth a pass over its weights."""
-_FEW = 16
+_FEW = 32
 """The most rows times steps in a call that is faster without packing its weights."""
+_MOST_FROM_MALLOC = 1 << 22
+"""Floats of packed weights. More are recycled, since faulting in their pages can take longer than the call."""
 _WORK_TO_FORK = 1 << 19
 _WORK_TO_MEET = 1 << 15
 """Multiply-adds for each thread: in a call, to pay for waking it, and in a phase, to pay for a barrier."""
@@ -46,7 +48,7 @@ class Schedule:
     threads: int
     native: Native
     sizes: bytes
-    """The kernel's last arguments, from `batch` on."""
+    """The last arguments of `native`, from `batch` on."""
 
 
 class NativeLoop:
@@ -91,7 +93,13 @@ class NativeLoop:
         chunk = max(1, min(length, _AHEAD // block))
         form = Form(shares_rows, packs=is_packed or batch * length > _FEW, one_row=block == 1)
         sizes = struct.pack("8q", batch, length, row_stride, start, hop, threads, block, chunk)
-        return Schedule(form, threads, self.native(form), sizes)
+        if form.packs and not is_packed and layout.packed.size > _MOST_FROM_MALLOC:
+            return Schedule(form, threads, partial(self._with_room, self.native(form)), sizes)
+        return Schedule(form, threads, self.native(form), sizes + struct.pack("q", 0))
+
+    def _with_room(self, native: Native, words: bytes) -> int:
+        room = recycled(1, 1, self.layout.packed.size)
+        return native(words + struct.pack("q", room.data_ptr()))
 
     def __call__(self, like: Tensor, inputs: Sequence[Any], frozen: Packed) -> list[Tensor]:
         first, second = like.shape[:2]
