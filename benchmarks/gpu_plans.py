@@ -76,10 +76,11 @@ def launch_of(case: Case) -> Launch:
 def counts(case: Case) -> dict[LoopPlan, np.ndarray]:
     """The work in each of the case's plans, in the order of a measured search."""
     loops, device, size = launch_of(case).gate_loops, run.describe_device(GPU), Arithmetic(case.dtype).bytes
-    found = {
-        plan: work(*loops, plan, size, case.batch, device) for (plan,) in ranked_plans(loops, case.batch, device, size)
+    found = {plan: work(*loops, plan, size) for (plan,) in ranked_plans(loops, case.batch, device, size)}
+    return {
+        plan: plan.waves(case.batch, device.processors) * np.array([amounts[name] for name in MICROSECONDS])
+        for plan, amounts in found.items()
     }
-    return {plan: np.array([amounts[name] for name in MICROSECONDS]) for plan, amounts in found.items()}
 
 
 def cheapest(case: Case, constants: np.ndarray) -> list[LoopPlan]:

@@ -45,6 +45,17 @@ def test_any_width(width, dtype, tolerance, triton_backend):
     assert_matches_float64(triton_backend.compile(f"input 2 {cell}({width})").to(dtype), 3, 2, tolerance)
 
 
+def test_batch_sizes_share_a_loaded_kernel(triton_backend, no_bundles, monkeypatch):
+    from rnnc.backends.triton import run
+
+    define, defined = run.define, []
+    monkeypatch.setattr(run, "define", lambda kernel: defined.append(kernel.name) or define(kernel))
+    model = triton_backend.compile("input 3 basic_rnn(8)")
+    for batch in (2, 3, 1):
+        assert_matches_float64(model, batch, 2, 1e-5)
+    assert defined == ["basic_rnn_forward", "basic_rnn_backward"]
+
+
 def test_a_refused_cooperative_launch_runs_step_by_step(triton_backend, tight_device, monkeypatch):
     from rnnc.backends.triton import run
 
@@ -66,11 +77,11 @@ def test_a_refused_cooperative_launch_runs_step_by_step(triton_backend, tight_de
 def test_a_kernel_that_triton_fails_to_compile_is_left_to_pytorch(triton_backend, tight_device, monkeypatch):
     tries = []
 
-    def fail(planned):
+    def fail(planned, *arguments):
         tries.append(planned.kernel.name)
         raise RuntimeError("PassManager::run failed")
 
-    monkeypatch.setattr("rnnc.backends.triton.run._Planned._launcher", fail)
+    monkeypatch.setattr("rnnc.backends.triton.run._Planned._launch", fail)
     monkeypatch.setattr("rnnc.backends.triton.run._failed", set())
     model = triton_backend.compile("input 3 bidirectional { gru(9) }")
     with pytest.warns(UserWarning, match="failed to compile"):

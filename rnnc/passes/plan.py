@@ -149,6 +149,10 @@ class LoopPlan:
     def row_tiles(self, batch: int) -> int:
         return ceil_div(batch, self.rows)
 
+    def waves(self, batch: int, processors: int) -> int:
+        """How many tiles of rows a program runs, one after another."""
+        return ceil_div(self.row_tiles(batch), self.resident(processors))
+
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)

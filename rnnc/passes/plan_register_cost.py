@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from rnnc.ir.graph import Node
-from rnnc.passes.plan import KB, Device, LoopPlan, ProductPlan, ceil_div
+from rnnc.passes.plan import KB, LoopPlan, ProductPlan
 from rnnc.passes.split_gates import GateLoop
 
 MICROSECONDS = {
@@ -60,9 +60,8 @@ def _each(loop: GateLoop, plan: LoopPlan) -> int:
     return max(plan.each, plan.run(loop.has_sums))
 
 
-def work(loop: GateLoop, plan: LoopPlan, size: int, batch: int, device: Device) -> dict[str, float]:
-    """How much a step of the whole batch has of each thing that takes time."""
-    waves = ceil_div(plan.row_tiles(batch), plan.resident(device.processors))
+def work(loop: GateLoop, plan: LoopPlan, size: int) -> dict[str, float]:
+    """How much a step of one wave has of each thing that takes time."""
     sums = sum(any(node.op != "product" for node in phase) for phase in loop.phases)
     units = _each(loop, plan) * plan.warps / 4
     counts = [("128 units", units), ("128 units in a phase of sums", sums * units)]
@@ -75,7 +74,7 @@ def work(loop: GateLoop, plan: LoopPlan, size: int, batch: int, device: Device) 
         counts += [*_waiting(node, plan, product, size), *_multiplying(node, plan, product, size, stays)]
     totals: dict[str, float] = defaultdict(float)
     for name, count in counts:
-        totals[name] += waves * (count / KB if name.startswith("KB") else count)
+        totals[name] += count / KB if name.startswith("KB") else count
     return totals
 
 
@@ -114,5 +113,5 @@ def _multiplying(node: Node, plan: LoopPlan, product: ProductPlan, size: int, st
         yield "KB through shared memory", (8 if plan.rows > 1 else 4) * plan.warps // product.split * share
 
 
-def step_time(loop: GateLoop, plan: LoopPlan, size: int, batch: int, device: Device) -> float:
-    return sum(MICROSECONDS[name] * count for name, count in work(loop, plan, size, batch, device).items())
+def step_time(loop: GateLoop, plan: LoopPlan, size: int) -> float:
+    return sum(MICROSECONDS[name] * count for name, count in work(loop, plan, size).items())

@@ -4,8 +4,9 @@ docs/kernels.md describes the forms.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache, lru_cache, partial
 from itertools import product as combinations
 
 from rnnc.ir.graph import Node
@@ -43,6 +44,8 @@ _BUSY_CHAINS = 4
 _CLUSTER_SLOTS = 4
 _HANDICAP = 1.2
 _SEARCH = [*((place, 1) for place in range(8)), *combinations((0, 1), (0, 2))]
+_Priced = tuple[float, LoopPlan] | None
+"""A plan with the time of a step of one wave, unless it does not fit."""
 
 
 def plan_registers(
@@ -83,12 +86,28 @@ def _varied(launches: list[tuple[float, tuple[LoopPlan, ...]]]) -> list[tuple[Lo
 
 
 def _priced(loop: GateLoop, batch: int, device: Device, size: int) -> Iterator[tuple[float, LoopPlan]]:
-    for plan in dict.fromkeys(_candidates(loop, batch, device, size)) if loop.products else ():
-        if _fits(loop, plan, device, size):
-            yield step_time(loop, plan, size, batch, device), _timed(loop, plan, device, size)
+    """Each outline with the fewest rows that let all tiles run at once, and with half as many."""
+    for outline, with_rows in _choices(loop, device, size) if loop.products else ():
+        least, most = (_NARROW_ROWS, _WIDE_ROWS) if outline.wide else (1, _NARROW_ROWS)
+        enough = min(most, power_of_two(ceil_div(batch, outline.resident(device.processors))))
+        for rows in (enough, enough // 2)[: 1 + (enough > _NARROW_ROWS)]:
+            if priced := with_rows(max(least, rows)):
+                time, plan = priced
+                yield time * plan.waves(batch, device.processors), plan
 
 
-def _candidates(loop: GateLoop, batch: int, device: Device, size: int) -> Iterator[LoopPlan]:
+@lru_cache(maxsize=256)
+def _choices(loop: GateLoop, device: Device, size: int) -> list[tuple[LoopPlan, Callable[[int], _Priced]]]:
+    """Each batch size is planned anew, so all that does not depend on it is kept."""
+    return [
+        (outline, cache(partial(_with_rows, loop, outline, groups, device, size)))
+        for outline, groups in dict.fromkeys(_outlines(loop, device, size))
+        if outline.parts <= device.processors
+    ]
+
+
+def _outlines(loop: GateLoop, device: Device, size: int) -> Iterator[tuple[LoopPlan, tuple[int, ...]]]:
+    """Plans that lack their rows. A wide one also lacks its products, and comes with the size of each one's group."""
     counts = sorted({ceil_div(loop.widths[0], 8 << shift) for shift in range(5)} - {1})
     outlines = [(parts, 0, False, False) for parts in (1, *loop.head_groups)]
     outlines += [(parts, len(loop.phases), False, False) for parts in counts]
@@ -105,17 +124,19 @@ def _candidates(loop: GateLoop, batch: int, device: Device, size: int) -> Iterat
         if not wide:
             for copies, trades in combinations((1, 2, 4, 8), (False, True)):
                 products = tuple(_narrow(n, loop, outline, min(copies, warps), trades, size) for n in loop.products)
-                yield from _with_rows(replace(outline, products=products), batch, device, 1, _NARROW_ROWS)
+                yield replace(outline, products=products), ()
         elif warps == 8 or not loop.has_sums:  # with norms, 4 warps would spill
-            for boost in (1, 2, 4):
-                yield from _wide(loop, outline, boost, batch, device, size)
+            for boost in (1, 2, 4):  # times as many members as it takes to give each warp 16 columns
+                groups = tuple(max(1, boost * 16 * warps // outline.columns(node)) for node in loop.products)
+                yield replace(outline, parts=round_up(parts, max(groups))), groups
 
 
-def _with_rows(plan: LoopPlan, batch: int, device: Device, least: int, most: int) -> Iterator[LoopPlan]:
-    """The fewest rows that let all tiles run at once, and half as many."""
-    if plan.parts <= device.processors:
-        rows = min(most, power_of_two(ceil_div(batch, plan.resident(device.processors))))
-        yield from (replace(plan, rows=max(least, n)) for n in (rows, rows // 2) if n == rows or n >= _NARROW_ROWS)
+def _with_rows(loop: GateLoop, plan: LoopPlan, groups: Sequence[int], device: Device, size: int, rows: int) -> _Priced:
+    plan = replace(plan, rows=rows)
+    plan = replace(plan, products=tuple(_wide(loop, plan, groups, size))) if plan.wide else plan
+    if not _fits(loop, plan, device, size):
+        return None
+    return step_time(loop, plan, size), _timed(loop, plan, device, size)
 
 
 def _pitch(node: Node, loop: GateLoop, plan: LoopPlan, size: int) -> int:
@@ -147,26 +168,21 @@ def _narrow(node: Node, loop: GateLoop, plan: LoopPlan, copies: int, trades: boo
     return ProductPlan(gates, pitch, depth, held, 0, True, plan.warps // copies, group, own=own, chains=chains)
 
 
-def _wide(loop: GateLoop, plan: LoopPlan, boost: int, batch: int, device: Device, size: int) -> Iterator[LoopPlan]:
-    """A group has `boost` times as many members as it takes to give each warp 16 columns."""
-    groups = [max(1, boost * 16 * plan.warps // plan.columns(node)) for node in loop.products]
-    plan = replace(plan, parts=round_up(plan.parts, max(groups)))
-    for sized in _with_rows(plan, batch, device, _NARROW_ROWS, _WIDE_ROWS):
-        products, room = [], _WEIGHT_REGISTERS // (1 + loop.has_sums) * 128 * plan.warps
-        for node, group in zip(loop.products, groups, strict=True):
-            pitch, columns = _pitch(node, loop, plan, size), group * plan.columns(node)
-            share = ceil_div(len(node.args) * pitch, group)
-            share = round_up(share, max(128 // size, power_of_two(share) // 8))
-            most = _CHUNK_BYTES * (2 if share * columns * size <= 2 * room else 1)  # each chunk has its own overhead
-            chunk = min(share & -share, _POLL_BYTES // sized.rows // size, max(128, most // columns) // size)
-            held = (chunk,) * (share // chunk)
-            operand = share * sized.rows * size
-            polled = ceil_div(len(held), max(ceil_div(operand, _POLL_BYTES), 1 + (2 * operand >= _POLL_BYTES)))
-            staged = next(n for n in range(len(held) + 1) if sum(held[n:]) * columns * size <= room)
-            room -= sum(held[staged:]) * columns * size
-            gates = power_of_two(node.attrs[0].gates)
-            products.append(ProductPlan(gates, pitch, group * share, held, 0, True, 1, group, staged, polled))
-        yield replace(sized, products=tuple(products))
+def _wide(loop: GateLoop, plan: LoopPlan, groups: Sequence[int], size: int) -> Iterator[ProductPlan]:
+    room = _WEIGHT_REGISTERS // (1 + loop.has_sums) * 128 * plan.warps
+    for node, group in zip(loop.products, groups, strict=True):
+        pitch, columns = _pitch(node, loop, plan, size), group * plan.columns(node)
+        share = ceil_div(len(node.args) * pitch, group)
+        share = round_up(share, max(128 // size, power_of_two(share) // 8))
+        most = _CHUNK_BYTES * (2 if share * columns * size <= 2 * room else 1)  # each chunk has its own overhead
+        chunk = min(share & -share, _POLL_BYTES // plan.rows // size, max(128, most // columns) // size)
+        held = (chunk,) * (share // chunk)
+        operand = share * plan.rows * size
+        polled = ceil_div(len(held), max(ceil_div(operand, _POLL_BYTES), 1 + (2 * operand >= _POLL_BYTES)))
+        staged = next(n for n in range(len(held) + 1) if sum(held[n:]) * columns * size <= room)
+        room -= sum(held[staged:]) * columns * size
+        gates = power_of_two(node.attrs[0].gates)
+        yield ProductPlan(gates, pitch, group * share, held, 0, True, 1, group, staged, polled)
 
 
 def _fits(loop: GateLoop, plan: LoopPlan, device: Device, size: int) -> bool:

@@ -66,8 +66,7 @@ def _candidates(loop: GateLoop, batch: int, device: Device, arithmetic: Arithmet
                 break
             plan = LoopPlan(rows, parts, blocks, 8, exchanges, by_heads=by_heads)
             if fitted := _place_weights(loop, plan, device, arithmetic):
-                waves = ceil_div(plan.row_tiles(batch), device.processors // parts)
-                yield waves * step_time(loop, fitted, device, arithmetic), fitted
+                yield plan.waves(batch, device.processors) * step_time(loop, fitted, device, arithmetic), fitted
 
 
 def _place_weights(loop: GateLoop, plan: LoopPlan, device: Device, arithmetic: Arithmetic) -> LoopPlan | None:

@@ -19,7 +19,7 @@ from rnnc.passes.plan_registers import plan_registers
 from rnnc.passes.plan_tiles import plan_launch
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Kernel:
     name: str
     source: str

@@ -1,9 +1,9 @@
 """Launching generated kernels."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -45,14 +45,14 @@ class _Task(NamedTuple):
     launch: Launch
     batch: int
     arithmetic: Arithmetic
-    empty: Callable[..., Tensor]
+    device: torch.device
 
 
 class _Planned:
     """A kernel and its grid. `loops` runs it."""
 
     def __init__(self, task: _Task, device: Device, choice: Choice, may_wait: bool = True) -> None:
-        launch, batch, arithmetic, empty = task
+        launch, batch, arithmetic, _ = task
         self.device, self.choice = device, choice
         self.kernel = kernel = kernel_for(launch, batch, device, arithmetic, choice, interpreted())
         self.tiles, all_tiles = kernel.tiles(batch, device.processors), kernel.tiles(batch, None)
@@ -61,14 +61,14 @@ class _Planned:
             self.tiles = all_tiles
         self.loops: Function = load(launch_source(kernel, launch.time_axis))["bind"](
             self._run_whole if self.persistent else self._run_steps,
-            empty,
+            allocator(task.device),
             kernel.layouts,
             self.tiles,
             self.tiles if kernel.is_gluon else all_tiles,
         )
         if kernel.source in _failed:
             self.loops = load(loops_source(launch))["loops"]
-        self._programs, self._launchers = kernel.programs(self.tiles), defaultdict[int, Launcher](self._launcher)
+        self._programs, self._launchers = kernel.programs(self.tiles), _launchers(kernel, self.persistent, task.device)
 
     def _run_whole(self, *arguments: Any) -> None:
         self._launch(*arguments, 0, arguments[-1], True)
@@ -88,17 +88,20 @@ class _Planned:
             given[final].copy_(arguments[final])
 
     def _launch(self, *arguments: Any) -> None:
-        """Only the length's type can differ from call to call."""
         self._launchers[arguments[-2] >> 31](self._programs, *arguments)
 
-    def _launcher(self) -> Launcher:
-        kernel = self.kernel
-        return Launcher(define(kernel), kernel.options(self.persistent), kernel.spare_bytes, kernel.peers or 1)
+
+@lru_cache(maxsize=1024)
+def _launchers(kernel: Kernel, persistent: bool, device: torch.device) -> defaultdict[int, Launcher]:
+    """By the length's type, the only one that can differ. Batch sizes share them, since each loads its own binary."""
+    return defaultdict(
+        lambda: Launcher(define(kernel), kernel.options(persistent), kernel.spare_bytes, kernel.peers or 1)
+    )
 
 
 def _bundle(kernel: BundleKernel, task: _Task) -> Function:
     bind = load(bundle_source(kernel, task.arithmetic.dtype, task.launch.time_axis))["bind"]
-    bundle: Function = bind(Launcher(define(kernel), kernel.options(True)), task.empty)
+    bundle: Function = bind(Launcher(define(kernel), kernel.options(True)), allocator(task.device))
     return bundle
 
 
@@ -123,13 +126,11 @@ class TritonRunner(HostRunner):
         is_tf32 = is_cuda and arithmetic.dtype == "float32" and not arithmetic.ieee
         self._products = tf32.__name__ if is_tf32 else SUPPORT
         super().__init__(launch, self._loops, is_cuda and arithmetic.ieee, self._products)
-        self._task, self._short_ways = _Task(launch, batch, arithmetic, allocator(device)), cache(self._short_way)
+        self._task, self._short_ways = _Task(launch, batch, arithmetic, device), cache(self._short_way)
         target = describe_device(device)
-        if rank is None:
-            rank = tuned_rank(
-                kernel_for(launch, batch, target, arithmetic, Choice(gluon), interpreted()), batch, target
-            )
-        self._planned = _Planned(self._task, target, Choice(gluon, rank))
+        self._planned = _Planned(self._task, target, Choice(gluon, rank or 0))
+        if rank is None and (tuned := tuned_rank(self.kernel, batch, target)):
+            self._planned = _Planned(self._task, target, Choice(gluon, tuned))
 
     @property
     def kernel(self) -> Kernel:
