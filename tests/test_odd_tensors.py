@@ -81,10 +81,13 @@ def test_a_tf1_cell_of_another_dtype_is_refused():
     "convert, cause",
     [
         (torch.Tensor.to_sparse, "must be dense"),
+        (torch.Tensor.to_sparse_csr, "must be dense"),
+        (torch.nested.as_nested_tensor, "nested tensor"),
         (lambda x: torch.nested.as_nested_tensor(x, layout=torch.jagged), "nested tensor"),
         (lambda x: torch.nn.utils.rnn.pack_sequence(x.unbind()), "PackedSequence"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*(beta state|prototype stage)")
 def test_other_layouts_are_refused_by_name(convert, cause, frozen):
     model = rnnc.compile("model M { input 3  gru(4) }")
     with pytest.raises(rnnc.InputTypeError, match=cause):

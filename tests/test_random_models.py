@@ -105,6 +105,8 @@ def compare(spec, backend, rng, form):
         rng.randint(1, 4),
     )
     model.backend, model.precision = form
+    if chance(rng, 40):  # the general path, where kernels get the input with its strides
+        model._engine._short_cut = lambda *arguments: None
     network, everywhere = model._flow.network, torch.ones(batch, length, dtype=torch.bool)
     lengths = torch.randint(length + 1, (batch,)) if chance(rng, 20) else None
     mask = torch.rand(batch, length) < 0.7 if lengths is None and chance(rng, 40) else None

@@ -33,8 +33,8 @@ def test_resets_in_both_directions(order, mode, backend, monkeypatch):
 @pytest.mark.parametrize("body", ["basic_lstm(4)", "time_major  lstm(4, num_proj = 2)  gru(3)  dense(2)"])
 def test_a_step_resets_its_rows(body, mode, backend, monkeypatch):
     model = backend.compile(f"input 3 {body}")
-    exact, x = exact_copy(model), backend.randn(3, 3)
-    state = rnnc.map_state(torch.Tensor.detach, random_state(model, 3))
+    exact, x = exact_copy(model), backend.randn(3, 5, 3)[:, 2]
+    state = rnnc.map_state(lambda leaf: leaf.detach().expand(3, -1), random_state(model, 1))
     ended = torch.tensor([[0, 1], [1, 1], [0, 1]]).bool()[:, 0]
     want = exact.step(to_exact(x), rnnc.map_state(lambda leaf: leaf * ~ended[:, None], to_exact(state)))
     model = prepared(model, mode, backend, monkeypatch)
@@ -62,18 +62,18 @@ def test_autocast_and_all_states(mode, triton_backend, monkeypatch):
 def test_every_path_draws_the_same_dropout(backend):
     """A checkpoint runs without gradients, and then again with them."""
     cell = "lstm(3, recurrent_dropout = 0.5)"
-    model = backend.compile(f"input 3  bidirectional(merge = concat) {{ {cell} }}  dropout(0.5)  {cell}")
-    x = backend.randn(2, 3, 3)
-    results = []
+    model = backend.compile(f"input 3  dropout(0.3)  bidirectional(merge = concat) {{ {cell} }}  dropout(0.3)  {cell}")
+    x, results = backend.randn(3, 2, 3).transpose(0, 1), []
     for run in (
-        lambda x: model(x.mT.contiguous().mT)[0],  # by the general path
+        lambda x: model(x)[0],
+        lambda x: checkpoint(lambda x: model(x)[0], x, use_reentrant=True),  # first by the general path
         lambda x: checkpoint(lambda x: model(x * 1)[0], x, use_reentrant=True),
     ):
         torch.manual_seed(1)
         y = run(leaf := x.clone().requires_grad_())
         y.square().sum().backward()
         results.append([y, leaf.grad])
-    assert_near(*results, 1e-5)
+    assert_near(results[1:], results[:1] * 2, 1e-5)
     assert not torch.allclose(model.eval()(x)[0], y)
 
 

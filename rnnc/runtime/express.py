@@ -72,7 +72,9 @@ class ExpressWriter(ABC):
         names = ", ".join(["dtype", *(f"object{n}" for n in range(1, len(self.objects)))])
         inner = ["def run(v0, state, weights, lengths, mask, reset):", *indent(body), "return run"]
         lines = [f"def make({names}):", *indent(inner)]
-        run: Express = load("\n".join(["from torch import Tensor, int64", self.imports, *lines]))["make"](*self.objects)
+        run: Express = load("\n".join(["from torch import Tensor, int64, strided", self.imports, *lines]))["make"](
+            *self.objects
+        )
         return run
 
     def _object(self, value: object) -> str:
@@ -85,14 +87,14 @@ class ExpressWriter(ABC):
         if self.kind.autocast and dtype == "dtype":
             differs += f" and {name}.dtype is not {self._object(self.kind.autocast)}"
         is_other = f"type({name}) is not Tensor or {differs} or {self.elsewhere.format(name)}"
-        is_odd = f"not {name}.is_contiguous() or {name}.is_neg() or {name}._is_zerotensor()"
+        is_odd = f"{name}.layout is not strided or {name}.is_nested or {name}.is_neg() or {name}._is_zerotensor()"
         return f"{is_other} or {is_odd}" + f" or {name}.requires_grad" * (not self.differentiates)
 
     def _check_input(self) -> Iterator[str]:
         flow = self.flow
         axes = ["batch"] if self.one_step else ["batch", "length"] if flow.time_axis else ["length", "batch"]
         yield f"if {self._unfit('v0', 'int64' if flow.ids else 'dtype')}: return None"
-        yield "shape = v0.shape"
+        yield "v0, shape = v0.contiguous(), v0.shape"
         yield f"if len(shape) != {len(axes) + (not flow.ids)} or 0 in shape: return None"
         if not flow.ids:
             yield f"if shape[-1] != {flow.input_width}: return None"
@@ -126,6 +128,7 @@ class ExpressWriter(ABC):
     def _unpack(self, layout: StateLayout, name: str, numbers: Iterator[int]) -> Iterator[str]:
         if layout.children is None:
             yield f"if {self._unfit(name)} or {name}.shape != (batch, {layout.tree}): return None"
+            yield f"{name} = {name}.contiguous()"
             yield f"initial{next(numbers)} = {self.present.format(name)}"
             return
         parts = [f"{name}_{n}" for n in range(len(layout.children))]

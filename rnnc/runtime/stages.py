@@ -101,8 +101,8 @@ def stateless(layer: ir.Layer, weights: list[int], time_axis: int) -> Stage:
             return _Dense(weights, layer.activation)
         case ir.Last():
             return _Last(layer.ends, time_axis)
-        case ir.Dropout(p=p):
-            return lambda context, sources: [functional.dropout(sources[0], p, context.training)]
+        case ir.Dropout(p=p):  # the mask depends on the layout, and a recomputation has to draw the same one
+            return lambda context, sources: [functional.dropout(sources[0].contiguous(), p, context.training)]
         case ir.Softmax():
             return lambda context, sources: [sources[0].softmax(-1)]
         case ir.Join():
