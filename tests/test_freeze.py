@@ -65,6 +65,16 @@ def test_changing_a_frozen_model_is_an_error(change):
         model(torch.ones(1, 1, 3))
 
 
+def test_mixed_dtypes_need_autocast_even_once_frozen():
+    model, x = rnnc.compile("model M { input 3  rnn: basic_lstm(16) }"), torch.randn(2, 3, 3)
+    want = model(x)
+    model.rnn.bias.data = model.rnn.bias.data.bfloat16()
+    with torch.autocast("cpu"):
+        assert_near(model.freeze()(x), want, 2e-2)
+    with pytest.raises(rnnc.InputError, match="bfloat16"):
+        model(x)
+
+
 def test_a_frozen_model_copies_saves_compiles_and_passes_gradients(tmp_path):
     model, x = rnnc.compile("model M { input 3  gru(4) }"), torch.randn(2, 3, 3, requires_grad=True)
     want = model(x)

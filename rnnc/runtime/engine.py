@@ -117,6 +117,8 @@ class Engine:
         like, flow = bound.weights[0], self._step_flow if kind.one_step else self.flow
         if len(flow.stages) > MAX_STAGES or not like.is_floating_point() or not all(map(is_plain, bound.weights)):
             return None
+        if not kind.autocast and any(w.dtype is not like.dtype for w in bound.weights):  # frozen under autocast
+            return None
         settings = flow, kind, like, bound.packed
         if differentiates:  # on other devices, the test for autocast may miss it
             return AutogradWriter(*settings).function() if like.is_cpu or like.is_cuda else None

@@ -44,9 +44,8 @@ class _LayerWriter(ExpressWriter):
             yield f"x{index} = {self._cast(f'v{source}')}" + f".unsqueeze({axis})" * self.one_step
             inputs += [f"x{index}", *["flags"] * kind.masked]
             inputs += [f"{self._starts(stage, index)}.unsqueeze(2)"] if kind.resets else []
-            for noise in (
-                stage.noises[index] * kind.noisy
-            ):  # in the general path's order, which a recomputation may take
+            # Masks are drawn in the general path's order, since a recomputation may take either path.
+            for noise in stage.noises[index] * kind.noisy:
                 yield f"keep{len(inputs)} = {self._object(keep_mask)}(x{index}, {axis}, *{noise})"
                 inputs.append(f"keep{len(inputs)}")
             inputs += [self._cast(f"initial{n}") for n in states]
