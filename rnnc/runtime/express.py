@@ -1,4 +1,4 @@
-"""A short cut for calls, where a short call takes less time than the general path's Python.
+"""A short cut past the general path, whose Python takes longer than a short call's kernels.
 
 It is one generated function for the whole model. It takes only arguments that need no conversion, and returns None
 for any others, which the general path then handles or explains.
@@ -145,7 +145,8 @@ class ExpressWriter(ABC):
 
     def _stages(self) -> Iterator[str]:
         if not all(isinstance(stage, Scans) for stage in self.flow.stages):
-            yield f"context = {self._object(Context)}(weights, [], live, None, False, {self.kind.noisy}, '', '')"
+            context = self._object(Context)
+            yield f"context = {context}(weights, [], live, None, False, {self.kind.noisy}, 'auto', 'auto')"
         for stage, (sources, targets, spent) in zip(self.flow.stages, self.flow.wiring, strict=True):
             if isinstance(stage, Scans):
                 yield from self._scans(stage, sources, targets)
