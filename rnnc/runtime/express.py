@@ -65,16 +65,15 @@ class ExpressWriter(ABC):
         self.objects: list[object] = [dtype]
 
     def function(self) -> Express:
-        body = [*self._check_input(), *self._check_state(), *self._flags(), *self._stages()]
+        body = [*self._check_input(), *self._check_state(), "v0 = v0.contiguous()", *self._flags(), *self._stages()]
         outputs = ", ".join(f"v{slot}" for slot in self.flow.outputs)
         finals = (f"final{n}" for n in range(len(self.flow.state.widths)))
         body.append(f"return ({outputs}), {self._nested(self.flow.state, finals)}")
         names = ", ".join(["dtype", *(f"object{n}" for n in range(1, len(self.objects)))])
         inner = ["def run(v0, state, weights, lengths, mask, reset):", *indent(body), "return run"]
         lines = [f"def make({names}):", *indent(inner)]
-        run: Express = load("\n".join(["from torch import Tensor, int64, strided", self.imports, *lines]))["make"](
-            *self.objects
-        )
+        source = "\n".join(["from torch import Tensor, int64, strided", self.imports, *lines])
+        run: Express = load(source)["make"](*self.objects)
         return run
 
     def _object(self, value: object) -> str:
@@ -94,7 +93,7 @@ class ExpressWriter(ABC):
         flow = self.flow
         axes = ["batch"] if self.one_step else ["batch", "length"] if flow.time_axis else ["length", "batch"]
         yield f"if {self._unfit('v0', 'int64' if flow.ids else 'dtype')}: return None"
-        yield "v0, shape = v0.contiguous(), v0.shape"
+        yield "shape = v0.shape"
         yield f"if len(shape) != {len(axes) + (not flow.ids)} or 0 in shape: return None"
         if not flow.ids:
             yield f"if shape[-1] != {flow.input_width}: return None"
