@@ -4,13 +4,21 @@ import numpy as np
 import pytest
 import torch
 from recorded import ALL_CASES, Recorded, nesting, tree
-from support import ROOT, leaves
+from support import ROOT, is_interpreted, leaves
 
 import rnnc
 
 NAMES = [name for name in ALL_CASES if not name.startswith(("keras", "static")) and "flat" not in name]
 """The others have conventions that belong to rnnc.tf1 and the Keras importer."""
 CELLS = {"BasicRNNCell": "basic_rnn", "BasicLSTMCell": "basic_lstm", "LSTMCell": "lstm", "GRUCell": "gru"}
+
+
+@pytest.fixture
+def backend(backend, tight_device):
+    """The interpreter runs programs one by one, and two are enough for an exchange."""
+    if backend.name == "triton" and is_interpreted():
+        tight_device(227 * 1024, processors=2)
+    return backend
 
 
 class Case(Recorded):
