@@ -1,4 +1,8 @@
-"""The work around a short call's loop, a tile to a program. A matrix is a pointer and its two strides."""
+"""The work around a loop, a tile to a program. A matrix is a pointer and its form, which is its two strides.
+
+A block-diagonal matrix is stored as its heads alone. Its form goes on with the row and column where the block starts,
+the rows and columns of a head, and how far each head has been moved from the place that the strides give.
+"""
 
 import triton
 import triton.language as tl
@@ -19,23 +23,36 @@ def tile_at(
 
 
 @triton.jit
+def _places(
+    FORM: tl.constexpr, down: tl.tensor, across: tl.tensor, rows: tl.tensor, columns: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    offsets, stored = down * FORM[0] + across * FORM[1], (down < rows) & (across < columns)
+    if len(FORM) > 2:
+        head = (FORM[2] + down) // FORM[4]
+        offsets, stored = offsets - head * FORM[6], stored & (head == (FORM[3] + across) // FORM[5])
+    return offsets, stored
+
+
+@triton.jit
 def load_tile(
-    matrix: tl.tensor, STRIDES: tl.constexpr, down: tl.tensor, across: tl.tensor, rows: tl.tensor, columns: tl.tensor
+    matrix: tl.tensor, FORM: tl.constexpr, down: tl.tensor, across: tl.tensor, rows: tl.tensor, columns: tl.tensor
 ) -> tl.tensor:
-    return tl.load(matrix + (down * STRIDES[0] + across * STRIDES[1]), (down < rows) & (across < columns), 0.0)
+    offsets, stored = _places(FORM, down, across, rows, columns)
+    return tl.load(matrix + offsets, stored, 0.0)
 
 
 @triton.jit
 def store_tile(
     matrix: tl.tensor,
-    STRIDES: tl.constexpr,
+    FORM: tl.constexpr,
     down: tl.tensor,
     across: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
     value: tl.tensor,
 ) -> None:
-    tl.store(matrix + (down * STRIDES[0] + across * STRIDES[1]), value, (down < rows) & (across < columns))
+    offsets, stored = _places(FORM, down, across, rows, columns)
+    tl.store(matrix + offsets, value, stored)
 
 
 @triton.jit
@@ -64,7 +81,7 @@ def add_product(
 @triton.jit
 def add_rows(
     matrix: tl.tensor,
-    STRIDES: tl.constexpr,
+    FORM: tl.constexpr,
     across: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
@@ -73,5 +90,5 @@ def add_rows(
     totals = tl.zeros((CHUNK, across.shape[1]), tl.float32)
     for start in range(0, rows, CHUNK):
         down = start + tl.arange(0, CHUNK)[:, None]
-        totals += load_tile(matrix, STRIDES, down, across, rows, columns).to(tl.float32)
+        totals += load_tile(matrix, FORM, down, across, rows, columns).to(tl.float32)
     return tl.sum(totals, 0, keep_dims=True)

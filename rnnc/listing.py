@@ -64,9 +64,9 @@ class Listing:
             return error
 
     def kernels(self) -> dict[str, Kernel | BundleKernel]:
-        """The distinct kernels, by file name: the loops, and then what short calls launch around them."""
+        """The distinct kernels, by file name: the loops, and then the bundles around them."""
         loops = {entry.launch: entry.kernel for entry in self.entries if isinstance(entry.kernel, Kernel)}
-        ways = filter(None, (bundled(launch, self.setting.arithmetic) for launch in loops))
+        ways = [way for launch in loops for way in bundled(launch, self.setting.arithmetic)]
         kernels: list[Kernel | BundleKernel] = [*loops.values(), *(kernel for way in ways for kernel in way.kernels)]
         distinct = {kernel.source: kernel for kernel in kernels}
         return {f"{number}_{kernel.name}.py": kernel for number, kernel in enumerate(distinct.values())}

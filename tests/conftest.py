@@ -108,8 +108,8 @@ def tight_device(monkeypatch):
 
 @pytest.fixture
 def no_bundles(monkeypatch):
-    """Even short calls leave the products around the loop to PyTorch."""
-    monkeypatch.setattr("rnnc.backends.triton.run.bundled", lambda *_: None)
+    """Even short calls leave all the work around the loop to PyTorch."""
+    monkeypatch.setattr("rnnc.backends.triton.run.bundled", lambda *_: [])
     compiled.cache_clear()
     yield
     compiled.cache_clear()

@@ -1,4 +1,6 @@
-"""Short calls, whose products around the loop are bundled into Triton launches."""
+"""The work around the loop as Triton launches: all of it in a short call, and the copies in a long one."""
+
+from collections import Counter
 
 import pytest
 import torch
@@ -6,6 +8,7 @@ from support import assert_matches_float64, assert_near, exact_copy, is_interpre
 
 import rnnc
 from rnnc.bench.compare import outputs_of, training_call
+from rnnc.runtime import recurrence
 
 pytestmark = pytest.mark.gpu
 pytest.importorskip("triton")
@@ -33,6 +36,12 @@ cell chain(n) {
   h' = tanh([tanh(x @ A), x] @ B + h @ U)
   output [h', x] @ V
 }
+cell headed(n, heads) {
+  state h: n
+  a, b = split(linear(x, h, num_units = 2 * n, heads = heads, name = both))
+  h' = sigmoid(a + linear(x, heads = heads, name = gate)) * tanh(b + linear(h, heads = heads, name = again))
+  output linear(h', heads = heads, name = out)
+}
 """
 
 
@@ -50,11 +59,44 @@ def compiled(body, dtype, backend):
         ("input 5 apart(6)", 2, 3, torch.float32),
         ("input 4 chain(7)", 2, 3, torch.float32),
         ("input 3 layer_norm_lstm(8)", 2, 2, torch.float16),
+        ("input 3 slstm(70, heads = 2)", 2, 2, torch.float16),  # a tile has parts of both heads
+        ("input 6 headed(9, 3)", 2, 3, torch.float32),
     ],
 )
 def test_values_and_gradients(body, batch, length, dtype, triton_backend):
     model = compiled(body, dtype, triton_backend)
     assert assert_matches_float64(model, batch, length, TOLERANCES[dtype]).count("bundled") == 2
+
+
+@pytest.fixture
+def long_calls(monkeypatch):
+    """Every call counts as one."""
+    monkeypatch.setattr("rnnc.backends.triton.emit_bundle.MOST_BYTES_EACH", 0)
+    recurrence.compiled.cache_clear()
+    yield
+    recurrence.compiled.cache_clear()
+
+
+@pytest.mark.parametrize(
+    "body, dtype",
+    [
+        ("input 70 bidirectional { gru(40, reset_after = true) }", torch.bfloat16),
+        ("input 5 apart(6)", torch.float32),
+        ("input 3 slstm(70, heads = 2)", torch.float16),
+        ("input 6 headed(9, 3)", torch.float32),
+    ],
+)
+def test_long_calls_bundle_their_copies(body, dtype, triton_backend, long_calls):
+    model = compiled(body, dtype, triton_backend)
+    assert assert_matches_float64(model, 2, 3, TOLERANCES[dtype]).count("the copies around the loop") == 2
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+@pytest.mark.parametrize("body", ["input 512 gru(512, reset_after = true)", "input 300 headed(390, 3)"])
+def test_copies_of_real_sizes(body, dtype, triton_backend):
+    model = compiled(body, dtype, triton_backend)
+    assert assert_matches_float64(model, 700, 7, TOLERANCES[dtype]).count("the copies around the loop") == 2
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -65,20 +107,33 @@ def test_thousands_of_rows(body, dtype, triton_backend):
     assert assert_matches_float64(model, 333, 7, TOLERANCES[dtype]).count("bundled") == 2
 
 
-@pytest.mark.skipif(is_interpreted(), reason="the interpreter copies tensors with PyTorch")
-@pytest.mark.parametrize("body", ["input 5 apart(6)", "input 5 gru(6, reset_after = true)"])
-def test_pytorch_launches_nothing_in_a_training_step(body, triton_backend):
-    model = compiled(body, torch.float16, triton_backend)
+def launched_by_pytorch(body, backend):
+    """In a training step."""
+    model = compiled(body, torch.float16, backend)
     model.backend = "gluon"  # the plain loop packs its weights
-    step = training_call(outputs_of(model), model, triton_backend.randn(2, 3, 5).half())
+    step = training_call(outputs_of(model), model, backend.randn(2, 3, 5).half())
     with torch.autograd.profiler.profile() as profile:
         step()
-    names = {event.name for event in profile.function_events}
-    assert "_FunctionBackward" in names and names.isdisjoint(["aten::mm", "aten::cat", "aten::sum", "aten::copy_"])
+    names = [event.name for event in profile.function_events]
+    assert "_FunctionBackward" in names
+    return Counter(name[6:] for name in names if name in ("aten::mm", "aten::cat", "aten::sum", "aten::copy_"))
 
 
-def test_frozen_weights_are_read_in_their_parts(triton_backend):
-    model, x = compiled("input 5 apart(6)", torch.float32, triton_backend), triton_backend.randn(2, 3, 5)
+@pytest.mark.skipif(is_interpreted(), reason="the interpreter copies tensors with PyTorch")
+@pytest.mark.parametrize("cell", ["apart(6)", "gru(6, reset_after = true)", "slstm(6, heads = 2)"])
+def test_pytorch_launches_nothing_in_a_short_training_step(cell, triton_backend):
+    assert not launched_by_pytorch(f"input 5 {cell}", triton_backend)
+
+
+@pytest.mark.skipif(is_interpreted(), reason="the interpreter copies tensors with PyTorch")
+def test_many_matrices_take_pytorch_no_more_launches_than_one(triton_backend, long_calls):
+    launched = launched_by_pytorch("input 5 slstm(6, heads = 2)", triton_backend)
+    assert launched["mm"] == 4 and launched["sum"] == 1 and not launched["cat"]
+
+
+@pytest.mark.parametrize("cell", ["apart(6)", "headed(6, 2)"])
+def test_frozen_weights_are_read_in_their_parts(cell, triton_backend):
+    model, x = compiled(f"input 4 {cell}", torch.float32, triton_backend), triton_backend.randn(2, 3, 4)
     want = exact_copy(model)(x.cpu().double())
     assert_near(model.freeze()(x), want, TOLERANCES[torch.float32])
 
@@ -96,7 +151,8 @@ def test_explain_knows_that_frozen_weights_are_joined_already(triton_backend):
       state h: n
       param A: [n, n]
       param B: [n, n]
-      h' = sigmoid(h @ A + x) * tanh(h @ B + x)
+      param C: [n, n]
+      h' = sigmoid(h @ A + x) * tanh(h @ B + x) + h @ C
       output h'
     }"""
     model = rnnc.compile(f"{cell} model M {{ input 8 gated(8) }}", backend="triton").to(triton_backend.device)
@@ -107,5 +163,5 @@ def test_explain_knows_that_frozen_weights_are_joined_already(triton_backend):
 
 @pytest.mark.skipif(not is_interpreted(), reason="the tests above have run")
 def test_in_the_emulator():
-    options = ["-q", "-p", "no:cacheprovider", "-k", "basic_rnn or (launches_nothing and apart)"]
-    assert "2 passed" in run_python("-m", "pytest", __file__, *options, env={"RNNC_EMULATE": "cuda:90"})
+    options = ["-q", "-p", "no:cacheprovider", "-k", "basic_rnn or (launches_nothing and slstm) or many_matrices"]
+    assert "3 passed" in run_python("-m", "pytest", __file__, *options, env={"RNNC_EMULATE": "cuda:90"})

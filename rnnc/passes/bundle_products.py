@@ -4,7 +4,8 @@
     d_x = d_z @ transpose(concat R, U)                        ->    d_R, d_U, d_x = both[0], both[1], both[2]
 
 A bundle reads blocks of its operands where they lie and writes blocks of its results, so no cut or join is ever made
-for its sake. That is for short calls, where launching an op takes longer than running it.
+for its sake. That is for short calls, where launching an op takes longer than running it. A long call leaves products
+and totals to PyTorch, and bundles only the copies that join weights and cut gradients apart.
 """
 
 from __future__ import annotations
@@ -18,11 +19,20 @@ from typing import Literal, NamedTuple
 from rnnc.ir.graph import ROWS, Node, Type, concat, dependents, rewrite, spans, walk
 from rnnc.ir.step import Program
 from rnnc.passes.hoist import around
+from rnnc.passes.merge_totals import merge_totals
 
 Pair = tuple[int, int]
 """Down and across. A vector counts as one row, and so does a per-row value."""
 _ORIGIN = 0, 0
 _VIEWS = ("slice", "transpose")
+_SUMS = ("matmul", "outer", "outers", "total")
+
+
+class Diagonal(NamedTuple):
+    """Where a block starts in a block-diagonal matrix, and the size of a head there."""
+
+    start: Pair
+    head: Pair
 
 
 class Block(NamedTuple):
@@ -31,6 +41,8 @@ class Block(NamedTuple):
     tensor: int
     offset: int
     strides: Pair
+    diagonal: Diagonal | None = None
+    """With this, the tensor holds only the heads, each moved up to the first rows."""
 
 
 class Term(NamedTuple):
@@ -63,6 +75,10 @@ class Bundle:
     jobs: dict[Job, list[Block]]
     """Each with the blocks of the results that it fills."""
 
+    @property
+    def only_copies(self) -> bool:
+        return all(job.kind == "copy" for job in self.jobs)
+
 
 class _Piece(NamedTuple):
     """The block at `start` of `node`, which lies `at` some place in a larger one. All are in `node`'s own axes."""
@@ -72,20 +88,26 @@ class _Piece(NamedTuple):
     size: Pair
     at: Pair = _ORIGIN
     transposed: bool = False
+    diagonal: Diagonal | None = None
+    """For the larger one's first element, if only its heads are kept."""
 
     def outside(self, pair: Pair) -> Pair:
         return pair[::-1] if self.transposed else pair
 
 
-def bundle_products(programs: Iterable[Program], joins: bool) -> tuple[list[Program], list[Bundle]]:
-    """For the host, whose `bundle` ops index the list. Without `joins`, PyTorch joins the loop's weights."""
+def bundle_products(programs: Iterable[Program], joins: bool, sums: bool) -> tuple[list[Program], list[Bundle]]:
+    """For the host, whose `bundle` ops index the list.
+
+    Without `joins`, PyTorch joins the loop's weights, and without `sums` it makes the products and totals.
+    """
     bundles: list[Bundle] = []
-    return [_Bundler(program, joins, bundles).program() for program in programs], bundles
+    programs = programs if sums else map(merge_totals, programs)
+    return [_Bundler(program, joins, sums, bundles).program() for program in programs], bundles
 
 
 class _Bundler:
-    def __init__(self, program: Program, joins: bool, bundles: list[Bundle]) -> None:
-        self.source, self.joins, self.bundles = program, joins, bundles
+    def __init__(self, program: Program, joins: bool, sums: bool, bundles: list[Bundle]) -> None:
+        self.source, self.joins, self.sums, self.bundles = program, joins, sums, bundles
         self.reads, self.results = list(program.loop.reads), dict(program.results)
         self.written = {write.value for write in program.loop.writes}
         self.wide = {write.value for write in program.loop.writes if write.wide}
@@ -100,12 +122,12 @@ class _Bundler:
         unread = [node for node in self.source.inputs.values() if node.op != "state" and node not in program.before]
         return replace(program, before=(*unread, *program.before))
 
+    def _is_sum(self, node: Node) -> bool:
+        return self.sums and node.op in _SUMS and node.args[0].type.per_row and node not in self.written
+
     def _is_work(self, node: Node) -> bool:
-        if node in self.written:
-            return False
-        if node.op == "concat":
-            return self.joins and not node.type.per_row
-        return node.op in ("matmul", "outer", "outers", "total") and node.args[0].type.per_row
+        is_join = node.op in ("concat", "block_diagonal", "diagonal_blocks") and not node.type.per_row
+        return self._is_sum(node) or (self.joins and is_join and node not in self.written)
 
     def _ready(self, reads: list[Node], results: dict[str, Node]) -> dict[Node | str, Node]:
         """What has to become a tensor, and needs nothing else that a bundle will make. A key stands for a result."""
@@ -160,13 +182,16 @@ class _Bundler:
 
     def _pieces(self, whole: _Piece) -> Iterator[_Piece]:
         """Follow a block back through slices, joins and transposes."""
-        node, start, size, at, transposed = whole
-        if node in self.written or node.op not in (*_VIEWS, "concat", "outers"):
-            yield whole
-        elif node.op == "outers":
+        node, start, size, at, transposed, diagonal = whole
+        if node.op == "diagonal_blocks" and size == _size(node) and not transposed and not diagonal:
+            diagonal = Diagonal((-at[0], -at[1]), _head(node, node.attrs[0]))
+            yield from self._pieces(_Piece(node.args[0], _ORIGIN, _size(node.args[0]), at, False, diagonal))
+        elif node.op == "outers" and self.sums:
             yield from self._pieces(whole._replace(node=concat((a.outer(node.args[-1]) for a in node.args[:-1]), ROWS)))
+        elif node in self.written or node.op not in (*_VIEWS, "concat"):
+            yield whole
         elif node.op == "transpose":
-            yield from self._pieces(_Piece(node.args[0], start[::-1], size[::-1], at[::-1], not transposed))
+            yield from self._pieces(_Piece(node.args[0], start[::-1], size[::-1], at[::-1], not transposed, diagonal))
         elif node.op == "slice":
             yield from self._pieces(whole._replace(node=node.args[0], start=_moved(start, *node.attrs[:2])))
         else:
@@ -175,7 +200,7 @@ class _Bundler:
                 skipped, end = max(0, low - start[axis]), min(size[axis], high - start[axis])
                 if skipped < end:
                     box = _moved(start, axis, skipped - low), _moved(size, axis, end - skipped - size[axis])
-                    yield from self._pieces(_Piece(part, *box, _moved(at, axis, skipped), transposed))
+                    yield from self._pieces(_Piece(part, *box, _moved(at, axis, skipped), transposed, diagonal))
 
     def _columns(self, vector: Node, start: int, count: int) -> Iterator[_Piece]:
         return self._pieces(_Piece(vector, (0, start), (1, count)))
@@ -184,16 +209,20 @@ class _Bundler:
         """For result `number`. What they read is added to `operands`."""
 
         def read(piece: _Piece, transposed: bool = False) -> Block:
-            if piece.node not in operands:
-                operands.append(piece.node)
-            return _block(operands.index(piece.node), piece.node, piece.start, transposed)
+            node, diagonal = piece.node, None
+            if node.op == "block_diagonal":
+                node, diagonal = node.args[0], Diagonal(_ORIGIN, _head(node.args[0], node.attrs[0]))
+            if node not in operands:
+                operands.append(node)
+            return _block(operands.index(node), node, piece.start, transposed, diagonal)
 
         def fills(piece: _Piece, down: int = 0, across: int = 0) -> Block:
-            return _block(number, target, piece.outside((piece.at[0] + down, piece.at[1] + across)), piece.transposed)
+            start = piece.outside((piece.at[0] + down, piece.at[1] + across))
+            return _block(number, target, start, piece.transposed, piece.diagonal)
 
         for piece in self._pieces(_Piece(target, _ORIGIN, _size(target))):
             node, (row, column), (rows, columns) = piece[:3]
-            if not self._is_work(node):
+            if not self._is_sum(node):
                 yield Job("copy", rows, columns, (Term((read(piece),), 1),)), fills(piece)
             elif node.op == "total":
                 for part in self._columns(node.args[0], column, columns):
@@ -236,6 +265,15 @@ def _moved(pair: Pair, axis: int, by: int) -> Pair:
     return (pair[0] + by, pair[1]) if axis == ROWS else (pair[0], pair[1] + by)
 
 
-def _block(tensor: int, node: Node, start: Pair, transposed: bool) -> Block:
-    pitch = node.type.width
-    return Block(tensor, start[0] * pitch + start[1], (1, pitch) if transposed else (pitch, 1))
+def _head(node: Node, heads: int) -> Pair:
+    """Its size, in a matrix that holds only heads."""
+    return node.type.shape[0], node.type.width // heads
+
+
+def _block(tensor: int, node: Node, start: Pair, transposed: bool, diagonal: Diagonal | None) -> Block:
+    def turned(pair: Pair) -> Pair:
+        return pair[::-1] if transposed else pair
+
+    if diagonal:
+        diagonal = Diagonal(turned((diagonal.start[0] + start[0], diagonal.start[1] + start[1])), turned(diagonal.head))
+    return Block(tensor, start[0] * node.type.width + start[1], turned((node.type.width, 1)), diagonal)

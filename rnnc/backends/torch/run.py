@@ -19,37 +19,32 @@ Function = Callable[..., Sequence[Tensor]]
 _precision_lock = threading.RLock()
 
 
-def host(launch: Launch, loops: Function, products: str, bundles: Sequence[Function] = ()) -> Function:
-    return partial(load(host_source(launch, products))["run"], loops, bundles)
+def host(launch: Launch, loops: Function, exact: bool, products: str, bundles: Sequence[Function] = ()) -> Function:
+    """`exact` keeps TF32 out of cuBLAS's products, where the user has allowed it for other layers."""
+    run = partial(load(host_source(launch, products))["run"], loops, bundles)
+    return partial(_exactly, run) if exact else run
+
+
+def _exactly(run: Function, *arguments: object) -> Sequence[Tensor]:
+    matmul = torch.backends.cuda.matmul
+    with _precision_lock:  # the switch is process-wide, so it is only ever turned towards exact
+        if matmul.fp32_precision != "tf32":
+            return run(*arguments)
+        matmul.fp32_precision = "ieee"
+        try:
+            return run(*arguments)
+        finally:
+            matmul.fp32_precision = "tf32"
 
 
 class HostRunner:
-    """Runs what comes before and after the loops with PyTorch, and leaves the loops to `loops`.
+    """Runs what comes before and after the loops with PyTorch, and leaves the loops to `loops`."""
 
-    `exact` keeps TF32 out of cuBLAS's products, where the user has allowed it for other layers.
-    """
-
-    def __init__(
-        self,
-        launch: Launch,
-        loops: Function,
-        exact: bool = False,
-        products: str = SUPPORT,
-    ) -> None:
-        self._run, self._exact = host(launch, loops, products), exact
+    def __init__(self, launch: Launch, loops: Function, exact: bool = False, products: str = SUPPORT) -> None:
+        self._run = host(launch, loops, exact, products)
 
     def __call__(self, like: Tensor, packed: Packed, *inputs: Tensor | None) -> Sequence[Tensor]:
-        if not self._exact:
-            return self._run(like, packed, *inputs)
-        matmul = torch.backends.cuda.matmul
-        with _precision_lock:  # the switch is process-wide, so it is only ever turned towards exact
-            if matmul.fp32_precision != "tf32":
-                return self._run(like, packed, *inputs)
-            matmul.fp32_precision = "ieee"
-            try:
-                return self._run(like, packed, *inputs)
-            finally:
-                matmul.fp32_precision = "tf32"
+        return self._run(like, packed, *inputs)
 
 
 class TorchRunner(HostRunner):

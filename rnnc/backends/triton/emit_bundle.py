@@ -5,8 +5,8 @@ from __future__ import annotations
 from bisect import bisect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
-from math import prod
+from functools import lru_cache, partial
+from math import inf, prod
 
 from rnnc.backends.source import indent, wrapped
 from rnnc.backends.triton.emit_loop import PREAMBLE, TRITON_TYPES
@@ -21,6 +21,8 @@ CHUNK_BYTES, CHUNK_ROWS = 128, 512
 """How much of a product's depth, and of a total's, is loaded at once."""
 MOST_TERMS = 32
 """Each is a loop to compile."""
+FEW_COPIES = 2
+"""A bundle of no more blocks than this would only take the place of one `torch.cat`."""
 MOST_BYTES, MOST_BYTES_EACH = 160 * KB * KB, 2 * KB * KB
 """What all programs may load, and what one may. Beyond that, cuBLAS's larger tiles and split sums gain more."""
 
@@ -28,9 +30,9 @@ _HELPERS = ("add_product", "add_rows", "load_tile", "store_tile", "tile_at")
 _RESERVED = (*_HELPERS, "triton", "tl", "batch", "rows", "tile", "down", "across", "value")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class BundleKernel:
-    """It takes a bundle's operands, its results, the batch, and `rows`: the batch times the steps."""
+    """It takes a bundle's operands and results. Unless it only copies, `batch` and `rows` (times steps) follow."""
 
     name: str
     source: str
@@ -47,7 +49,7 @@ class BundleKernel:
         """An expression in `rows`."""
         jobs, height = self.bundle.jobs, TILES["product"][0]
         fixed, each = (sum(_tiles(job, 1) for job in jobs if (job.rows is None) == per_row) for per_row in (0, 1))
-        return f"{fixed} + (rows + {height - 1}) // {height} * {each}"
+        return f"{fixed}" + f" + (rows + {height - 1}) // {height} * {each}" * (each > 0)
 
 
 @dataclass(frozen=True)
@@ -55,21 +57,32 @@ class Bundled:
     launch: Launch
     """As the host sees it."""
     kernels: list[BundleKernel]
-    most_rows: int
+    most_rows: float
     """Times steps, in a call that takes this way."""
 
 
 @lru_cache(maxsize=1024)
-def bundled(launch: Launch, arithmetic: Arithmetic, frozen: bool = False) -> Bundled | None:
-    """None where no call would gain. Without the tensor cores, none does."""
-    if arithmetic.ieee:
-        return None
-    programs, bundles = bundle_products(launch.programs, joins=not frozen)
-    if not bundles or any(sum(len(job.terms) for job in bundle.jobs) > MOST_TERMS for bundle in bundles):
-        return None
-    most = min(bisect(range(1, MOST_BYTES), False, key=lambda n: _is_long(b, n, arithmetic.bytes)) for b in bundles)
-    kernels = [_emit(f"{launch.names[0]}_bundle", bundle, arithmetic) for bundle in bundles]
-    return Bundled(replace(launch, programs=tuple(programs)), kernels, most) if most else None
+def bundled(launch: Launch, arithmetic: Arithmetic, frozen: bool = False) -> list[Bundled]:
+    """The ways that gain. A call takes the first that has room for its rows, and else leaves all to PyTorch."""
+    ways = []
+    for sums in (False,) if arithmetic.ieee else (True, False):  # products need the tensor cores
+        programs, bundles = bundle_products(launch.programs, not frozen, sums)
+        if most := _most_rows(bundles, arithmetic.bytes):
+            kernels = [_emit(f"{launch.names[0]}_bundle", bundle, arithmetic) for bundle in bundles]
+            ways.append(Bundled(replace(launch, programs=tuple(programs)), kernels, most))
+            if most == inf:
+                break
+    return ways
+
+
+def _most_rows(bundles: list[Bundle], size: int) -> float:
+    terms = [sum(len(job.terms) for job in bundle.jobs) for bundle in bundles]
+    if not bundles or max(terms) > MOST_TERMS:
+        return 0
+    if all(bundle.only_copies for bundle in bundles):
+        largest = max(prod(value.type.shape) for bundle in bundles for value in (*bundle.operands, *bundle.results))
+        return inf if sum(terms) > FEW_COPIES * len(bundles) and size * largest <= MOST_BYTES else 0
+    return min(bisect(range(1, MOST_BYTES), False, key=partial(_is_long, bundle, size)) for bundle in bundles)
 
 
 def _tiles(job: Job, rows: int) -> int:
@@ -83,7 +96,7 @@ def _loaded(job: Job, rows: int) -> int:
     return depth * (sum(TILES[job.kind]) if job.kind == "product" else prod(TILES[job.kind]))
 
 
-def _is_long(bundle: Bundle, rows: int, size: int) -> bool:
+def _is_long(bundle: Bundle, size: int, rows: int) -> bool:
     """Whole tensors count too, so that no offset in a short call passes 32 bits."""
     each = {job: size * _loaded(job, rows) for job in bundle.jobs}
     whole = [size * prod(v.type.shape) * (rows if v.type.per_row else 1) for v in (*bundle.operands, *bundle.results)]
@@ -96,7 +109,8 @@ def _emit(hint: str, bundle: Bundle, arithmetic: Arithmetic) -> BundleKernel:
     name = names.fresh(hint)
     operands, results = ([names.fresh(v.name) for v in values] for values in (bundle.operands, bundle.results))
     types = ["*fp32" if v.wide else f"*{TRITON_TYPES[arithmetic.dtype]}" for v in (*bundle.operands, *bundle.results)]
-    signature = dict(zip([*operands, *results], types, strict=True)) | {"batch": "i32", "rows": "i32"}
+    sizes = [] if bundle.only_copies else ["batch", "rows"]
+    signature = dict(zip([*operands, *results], types, strict=True)) | dict.fromkeys(sizes, "i32")
     body = ["tile = tl.program_id(0)"]
     for job in sorted(bundle.jobs, key=lambda job: job.terms[0].depth != "rows"):  # sums over rows take longest
         count = _tiles(job, 1) if job.rows else f"tl.cdiv(rows, {TILES[job.kind][0]}) * {_tiles(job, 1)}"
@@ -104,7 +118,7 @@ def _emit(hint: str, bundle: Bundle, arithmetic: Arithmetic) -> BundleKernel:
         body += [f"if (tile >= 0) & (tile < {count}):", *indent(work), f"tile -= {count}"]
     header = [*PREAMBLE, "", f"from rnnc.kernels.bundle import {', '.join(_HELPERS)}", "", ""]
     function = [
-        '@triton.jit(do_not_specialize=["batch", "rows"])',
+        f"@triton.jit(do_not_specialize={sizes})",
         *wrapped(f"def {name}(", signature, "):"),
         *indent(body[:-1]),
     ]
@@ -112,7 +126,12 @@ def _emit(hint: str, bundle: Bundle, arithmetic: Arithmetic) -> BundleKernel:
 
 
 def _matrix(block: Block, tensors: Sequence[str]) -> str:
-    return f"{tensors[block.tensor]}{f' + {block.offset}' * (block.offset > 0)}, {block.strides}"
+    form: tuple[int, ...] = block.strides
+    if block.diagonal:
+        start, head = block.diagonal
+        rows = int(block.strides[0] == 1)  # the axis of the tensor's own rows
+        form += (*start, *head, head[rows] * block.strides[rows])
+    return f"{tensors[block.tensor]}{f' + {block.offset}' * (block.offset > 0)}, {form}"
 
 
 def _tile(job: Job, operands: Sequence[str], targets: Sequence[str], arithmetic: Arithmetic) -> Iterator[str]:

@@ -71,7 +71,8 @@ def bundle_source(kernel: BundleKernel, dtype: str, time_axis: int) -> str:
         shape = *("first", "second") * type.per_row, *(type.shape or (1,))
         body.append(f"{name} = {_empty(*shape, dtype='float32' if wide else dtype)}")
     given = (f"aligned(cast({name}, {own}))" for name, own in operands.items())
-    arguments = [kernel.programs, *given, *results, "first" if time_axis else "second", "rows"]
+    sizes = [] if kernel.bundle.only_copies else ["first" if time_axis else "second", "rows"]
+    arguments = [kernel.programs, *given, *results, *sizes]
     body += [*wrapped("launch(", arguments, ")"), f"return {tuple_of(results)}"]
     bind = [f"def bundle(like, {', '.join(operands)}):", *indent(body), "return bundle"]
     return "\n".join([_HEADER, "def bind(launch, empty):", *indent(bind)])

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, lru_cache
+from math import inf
 from typing import Any, NamedTuple
 
 import torch
@@ -13,11 +14,11 @@ from torch import Tensor
 from rnnc.backends.runner import Packed
 from rnnc.backends.source import load
 from rnnc.backends.torch.emit import SUPPORT, loops_source
-from rnnc.backends.torch.run import Function, HostRunner, host, warn_of_fallback
+from rnnc.backends.torch.run import Function, host, warn_of_fallback
 from rnnc.backends.triton import tf32
 from rnnc.backends.triton.cache import ensure_writable
 from rnnc.backends.triton.emit import Choice, Kernel, kernel_for
-from rnnc.backends.triton.emit_bundle import BundleKernel, bundled
+from rnnc.backends.triton.emit_bundle import Bundled, BundleKernel, bundled
 from rnnc.backends.triton.emit_launch import bundle_source, launch_source
 from rnnc.backends.triton.launcher import Launcher, allocator, define, interpreted
 from rnnc.backends.triton.tuning import tuned_rank
@@ -99,9 +100,10 @@ def _launchers(kernel: Kernel, persistent: bool, device: torch.device) -> defaul
     )
 
 
-def _bundle(kernel: BundleKernel, task: _Task) -> Function:
-    bind = load(bundle_source(kernel, task.arithmetic.dtype, task.launch.time_axis))["bind"]
-    bundle: Function = bind(Launcher(define(kernel), kernel.options(True)), allocator(task.device))
+@lru_cache(maxsize=1024)
+def _bundle(kernel: BundleKernel, dtype: str, time_axis: int, device: torch.device) -> Function:
+    bind = load(bundle_source(kernel, dtype, time_axis))["bind"]
+    bundle: Function = bind(Launcher(define(kernel), kernel.options(True)), allocator(device))
     return bundle
 
 
@@ -110,7 +112,7 @@ def can_wait(programs: int, device: Device) -> bool:
     return programs <= device.processors and not interpreted()
 
 
-class TritonRunner(HostRunner):
+class TritonRunner:
     """For one batch size, on one device."""
 
     def __init__(
@@ -122,11 +124,7 @@ class TritonRunner(HostRunner):
         gluon: bool = False,
         rank: int | None = None,
     ):
-        is_cuda = device.type == "cuda"
-        is_tf32 = is_cuda and arithmetic.dtype == "float32" and not arithmetic.ieee
-        self._products = tf32.__name__ if is_tf32 else SUPPORT
-        super().__init__(launch, self._loops, is_cuda and arithmetic.ieee, self._products)
-        self._task, self._short_ways = _Task(launch, batch, arithmetic, device), cache(self._short_way)
+        self._task, self._ways = _Task(launch, batch, arithmetic, device), cache(self._find_ways)
         target = describe_device(device)
         self._planned = _Planned(self._task, target, Choice(gluon, rank or 0))
         if rank is None and (tuned := tuned_rank(self.kernel, batch, target)):
@@ -147,25 +145,32 @@ class TritonRunner(HostRunner):
             lines.append(
                 f"launched step by step, since these programs cannot wait for each other on {planned.device.name}"
             )
-        if like.shape[0] * like.shape[1] <= self._short_ways(frozen)[0]:
-            lines.append("the call is short, so the products around the loop are bundled into Triton launches")
+        ways = bundled(self._task.launch, self._task.arithmetic, frozen)
+        if way := next((way for way in ways if like.shape[0] * like.shape[1] <= way.most_rows), None):
+            work = "the copies" if way.most_rows == inf else "the call is short, so the products"
+            lines.append(f"{work} around the loop are bundled into Triton launches")
         return lines
 
     def __call__(self, like: Tensor, packed: Packed, *inputs: Tensor | None) -> Sequence[Tensor]:
         if like.is_cuda and like.get_device() != torch._C._cuda_getDevice():  # Triton and cuBLAS use the current one
             with torch.cuda.device_of(like):
                 return self(like, packed, *inputs)
-        (most_rows, short), shape = self._short_ways(packed is not None), like.shape
-        if shape[0] * shape[1] <= most_rows:
-            return short(like, packed, *inputs)
-        return HostRunner.__call__(self, like, packed, *inputs)
+        shape = like.shape
+        for most_rows, run in self._ways(packed is not None):
+            if shape[0] * shape[1] <= most_rows:
+                return run(like, packed, *inputs)
+        raise AssertionError("the last way takes any call")
 
-    def _short_way(self, frozen: bool) -> tuple[int, Function]:
-        """Up to how many rows times steps a call is short, and what runs it."""
-        if (way := bundled(self._task.launch, self._task.arithmetic, frozen)) is None:
-            return 0, self._run
-        bundles = [_bundle(kernel, self._task) for kernel in way.kernels]
-        return way.most_rows, host(way.launch, self._loops, self._products, bundles)
+    def _find_ways(self, frozen: bool) -> list[tuple[float, Function]]:
+        """What runs a call of up to so many rows times steps."""
+        launch, _, arithmetic, device = self._task
+        is_cuda = device.type == "cuda"
+        products = tf32.__name__ if is_cuda and arithmetic.dtype == "float32" and not arithmetic.ieee else SUPPORT
+        ways = []
+        for way in (*bundled(launch, arithmetic, frozen), Bundled(launch, [], inf)):
+            bundles = [_bundle(kernel, arithmetic.dtype, launch.time_axis, device) for kernel in way.kernels]
+            ways.append((way.most_rows, host(way.launch, self._loops, is_cuda and arithmetic.ieee, products, bundles)))
+        return ways
 
     def _loops(self, like: Tensor, packed: Packed, *inputs: Tensor | None) -> Sequence[Tensor]:
         planned = self._planned
