@@ -50,7 +50,8 @@ def suites(rng: random.Random) -> dict[str, tuple[list[Row], list[str]]]:
     runtimes = [name for name, module in OPTIONAL.items() if find_spec(module) and find_spec("onnx")]
     features = [Row(call, *LARGE[0]) for call in LSTM_OPTIONS]
     features += [replace(features[0], extra=extra) for extra in ("reset", "all_states")]
-    stepped = [Row(cell, batch, 20, n, n) for cell in ("lstm", "gru") for batch, n in ((1, 64), (8, 128), (64, 512))]
+    sizes = (1, 64), (8, 128), (1, 512), (64, 512)
+    stepped = [Row(cell, batch, 20, n, n) for cell in ("lstm", "gru") for batch, n in sizes]
 
     def both(rows: list[Row]) -> list[Row]:
         return rows + [replace(row, training=True) for row in rows]

@@ -14,6 +14,8 @@ from rnnc.backends.cpu import buffers, emit, machine, matmul, run
 from rnnc.backends.cpu.functions import FUNCTIONS
 from rnnc.ir.ops import OPS
 from rnnc.listing import Listing, Setting
+from rnnc.passes import separate_products
+from rnnc.runtime.recurrence import compiled
 
 AVX2 = machine.machine_for("x86_64-unknown-linux-gnu", "haswell", "+avx2,+fma")
 AVX512 = machine.machine_for(AVX2.triple, "skylake-avx512", "+avx512f,+avx512vl,+avx512bw")
@@ -66,6 +68,24 @@ def test_heads_are_read_from_their_weights(monkeypatch):
     monkeypatch.setattr(torch, "diag_embed", None)
     model, x = make("slstm(64, heads = 2)"), torch.randn(2, 3, 5, requires_grad=True)
     assert gradients(model(x), [x])[0].isfinite().all()
+
+
+@pytest.mark.parametrize("body", ["gru(40, reset_after = true)", "bidirectional { gru(21) }", "heads"])
+@pytest.mark.parametrize("own_products", [False, True])
+def test_a_product_for_each_matrix(body, own_products, monkeypatch):
+    monkeypatch.setattr(separate_products, "LEAST_SIZE", 0)
+    monkeypatch.setattr(matmul, "_is_worth_it", lambda *sizes: own_products)
+    compiled.cache_clear()
+    assert_matches_float64(make(body), 2, 3, 1e-5)
+
+
+def test_a_short_call_copies_no_large_weights_or_gradients():
+    model = rnnc.compile("model M { input 256 gru(256, reset_after = true) }")
+    y = model(x := torch.randn(2, 3, 256, requires_grad=True))[0]
+    with torch.autograd.profiler.profile() as profile:
+        torch.autograd.grad(y, [x, *model.parameters()], torch.ones_like(y))
+    names = {event.name for event in profile.function_events}
+    assert "_FunctionBackward" in names and names.isdisjoint(["aten::cat", "aten::copy_"])
 
 
 def test_memory_is_recycled_only_when_nothing_holds_it(monkeypatch):

@@ -187,7 +187,8 @@ class _Bundler:
             diagonal = Diagonal((-at[0], -at[1]), _head(node, node.attrs[0]))
             yield from self._pieces(_Piece(node.args[0], _ORIGIN, _size(node.args[0]), at, False, diagonal))
         elif node.op == "outers" and self.sums:
-            yield from self._pieces(whole._replace(node=concat((a.outer(node.args[-1]) for a in node.args[:-1]), ROWS)))
+            parts = map(Node.outer, node.args[::2], node.args[1::2])
+            yield from self._pieces(whole._replace(node=concat(parts, ROWS)))
         elif node in self.written or node.op not in (*_VIEWS, "concat"):
             yield whole
         elif node.op == "transpose":

@@ -10,7 +10,9 @@ Pointwise work stays in the loop even where it could leave: there it costs no la
 So do the sums of a norm, if the loop has an exchange anyway that they can share.
 """
 
-from rnnc.ir.graph import Node, dependents, rewrite, spans, walk
+from dataclasses import replace
+
+from rnnc.ir.graph import Node, Rule, dependents, rewrite, spans, walk
 from rnnc.ir.ops import is_collective
 from rnnc.ir.step import Loop, Program, Step, Write
 
@@ -76,6 +78,18 @@ def around(loop: Loop, results: dict[str, Node], wide: frozenset[str]) -> Progra
     ready = {*before, *(write.value for write in loop.writes)}
     after = [node for node in walk(results.values(), ready.__contains__) if node not in ready]
     return Program(tuple(before), loop, tuple(after), results, wide)
+
+
+def rewritten_after(program: Program, rule: Rule) -> Program:
+    """With `rule` applied to what comes after the loop."""
+    after, roots = set(program.after), list(program.results.values())
+    if not after:
+        return program
+    new = rewrite(
+        roots, roots[0].graph, lambda node, args: rule(node, args) if node in after else node, lambda n: n not in after
+    )
+    results = {key: new[node] for key, node in program.results.items()}
+    return replace(around(program.loop, results, program.wide), before=program.before)
 
 
 def _views(values: list[Node]) -> dict[Node, Node]:

@@ -18,13 +18,14 @@ from rnnc.backends.cpu.emit import Form, module_text
 from rnnc.backends.cpu.layout import SIZES, Layout
 from rnnc.backends.cpu.machine import Machine, Native, compile_function, has_thread_pool
 from rnnc.backends.runner import Packed, kept
-from rnnc.backends.torch.run import HostRunner
+from rnnc.backends.torch.run import host
 from rnnc.errors import BackendError
 from rnnc.ir.step import Program, is_saved
 from rnnc.passes.hoist import around
 from rnnc.passes.keep_input_products import keep_input_products
 from rnnc.passes.launch import Launch
 from rnnc.passes.plan import ceil_div
+from rnnc.passes.separate_products import separate_products
 from rnnc.passes.split_gates import split_gates
 
 _BLOCK = 64
@@ -33,6 +34,8 @@ _AHEAD = 48
 """Rows times steps in one early product: enough to be worth a pass over its weights."""
 _FEW = 32
 """The most rows times steps in a call that is faster without packing its weights."""
+_SHORT = 128
+"""The most in a call that is faster with a product for each matrix than with copies of the matrices."""
 _MOST_FROM_MALLOC = 1 << 22
 """Floats of packed weights. More are recycled, since faulting in their pages can take longer than the call."""
 _WORK_TO_FORK = 1 << 19
@@ -56,10 +59,10 @@ class NativeLoop:
         self.machine, self._reverse, self._time_major = machine, reverse, time_major
         self.layout = layout = Layout(split_gates(keep_input_products(program)), machine)
         loop = replace(layout.loop.source, reads=tuple(layout.inputs), body=())
-        host = around(loop, program.results, program.wide)
+        outside = around(loop, program.results, program.wide)
         # It takes the launch's inputs, even a matrix whose product no gate turned out to use.
         leaves = (leaf for leaf in program.inputs.values() if leaf.op != "state")
-        self.host_program = replace(host, before=(*leaves, *host.before))
+        self.host_program = replace(outside, before=(*leaves, *outside.before))
         self.write_widths = [write.value.type.width for write in loop.writes]
         public = {node for key, node in program.results.items() if not is_saved(key)}
         self._makers = [(fresh if write.value in public else recycled, write.value.type.width) for write in loop.writes]
@@ -130,7 +133,7 @@ class NativeLoop:
         return f"the whole loop in {self.machine.name} machine code, on {threads}"
 
 
-class CpuRunner(HostRunner):
+class CpuRunner:
     def __init__(self, launch: Launch) -> None:
         machine = machines.host()
         assert machine is not None
@@ -138,8 +141,15 @@ class CpuRunner(HostRunner):
         self.loops = [
             NativeLoop(p, r, launch.time_major, machine) for p, r in zip(launch.programs, launch.reverse, strict=True)
         ]
-        host = replace(launch, programs=tuple(loop.host_program for loop in self.loops))
-        super().__init__(host, self._loops, products="rnnc.backends.cpu.matmul")
+        programs = tuple(loop.host_program for loop in self.loops)
+        self._long, self._short = (
+            host(replace(launch, programs=way), self._loops, False, "rnnc.backends.cpu.matmul")
+            for way in (programs, tuple(map(separate_products, programs)))
+        )
+
+    def __call__(self, like: Tensor, packed: Packed, *inputs: Tensor | None) -> Sequence[Tensor]:
+        first, second = like.shape[:2]
+        return (self._short if first * second <= _SHORT else self._long)(like, packed, *inputs)
 
     def describe(self, like: Tensor, frozen: bool) -> list[str]:
         batch, length = like.shape[1 - self._time_axis], like.shape[self._time_axis]

@@ -20,7 +20,10 @@ _precision_lock = threading.RLock()
 
 
 def host(launch: Launch, loops: Function, exact: bool, products: str, bundles: Sequence[Function] = ()) -> Function:
-    """`exact` keeps TF32 out of cuBLAS's products, where the user has allowed it for other layers."""
+    """Runs what comes before and after the loops with PyTorch, and leaves the loops to `loops`.
+
+    `exact` keeps TF32 out of cuBLAS's products, where the user has allowed it for other layers.
+    """
     run = partial(load(host_source(launch, products))["run"], loops, bundles)
     return partial(_exactly, run) if exact else run
 
@@ -37,19 +40,12 @@ def _exactly(run: Function, *arguments: object) -> Sequence[Tensor]:
             matmul.fp32_precision = "tf32"
 
 
-class HostRunner:
-    """Runs what comes before and after the loops with PyTorch, and leaves the loops to `loops`."""
-
-    def __init__(self, launch: Launch, loops: Function, exact: bool = False, products: str = SUPPORT) -> None:
-        self._run = host(launch, loops, exact, products)
+class TorchRunner:
+    def __init__(self, launch: Launch, exact: bool = False) -> None:
+        self._run = host(launch, load(loops_source(launch))["loops"], exact, SUPPORT)
 
     def __call__(self, like: Tensor, packed: Packed, *inputs: Tensor | None) -> Sequence[Tensor]:
         return self._run(like, packed, *inputs)
-
-
-class TorchRunner(HostRunner):
-    def __init__(self, launch: Launch, exact: bool = False) -> None:
-        super().__init__(launch, load(loops_source(launch))["loops"], exact)
 
     def describe(self, like: Tensor, frozen: bool) -> list[str]:
         return ["a Python loop of PyTorch ops, with the input products hoisted"]

@@ -20,11 +20,11 @@ def outer(left: Tensor, right: Tensor, like: Tensor, out: Tensor | None = None) 
 
 
 def outers(outer: Callable[..., Tensor], like: Tensor, *operands: Tensor) -> Tensor:
-    """The `outer` of each operand with the last one, one below the other."""
-    *lefts, right = operands
+    """The `outer` of each pair of operands, one below the other."""
+    lefts, rights = operands[::2], operands[1::2]
     heights = [left.shape[-1] for left in lefts]
-    whole = right.new_empty((sum(heights), right.shape[-1]), dtype=like.dtype)
-    for left, part in zip(lefts, whole.split_with_sizes(heights), strict=True):
+    whole = rights[0].new_empty((sum(heights), rights[0].shape[-1]), dtype=like.dtype)
+    for left, right, part in zip(lefts, rights, whole.split_with_sizes(heights), strict=True):
         outer(left, right, like, part)
     return whole
 
