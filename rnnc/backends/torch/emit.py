@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 
 from rnnc.backends.source import Writer, indent, tuple_of, wrapped
 from rnnc.ir.graph import Node, dependents, walk
@@ -53,6 +54,7 @@ def function_source(inputs: Sequence[Node], outputs: Sequence[Node]) -> str:
     return _module([*wrapped("def run(", parameters, "):"), *indent(body)])
 
 
+@lru_cache(maxsize=1024)
 def host_source(launch: Launch, products: str) -> str:
     """`run(loops, bundles, like, packed, *inputs) -> outputs`.
 
