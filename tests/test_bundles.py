@@ -7,6 +7,7 @@ import torch
 from support import assert_matches_float64, assert_near, exact_copy, is_interpreted, run_python
 
 import rnnc
+from rnnc.backends.torch import support
 from rnnc.bench.compare import outputs_of, training_call
 from rnnc.runtime import recurrence
 
@@ -89,6 +90,23 @@ def long_calls(monkeypatch):
 def test_long_calls_bundle_their_copies(body, dtype, triton_backend, long_calls):
     model = compiled(body, dtype, triton_backend)
     assert assert_matches_float64(model, 2, 3, TOLERANCES[dtype]).count("the copies around the loop") == 2
+
+
+@pytest.mark.parametrize(
+    "body, dtype", [("input 3 slstm(12, heads = 2)", torch.float16), ("input 6 headed(12, 2)", torch.float32)]
+)
+def test_long_calls_multiply_large_matrices_by_heads(body, dtype, triton_backend, long_calls, monkeypatch):
+    monkeypatch.setattr("rnnc.backends.triton.emit_bundle.LEAST_HEADED", 0)
+    heads, seen = support._heads, []
+    monkeypatch.setattr(support, "_heads", lambda *arguments: seen.append(1) or heads(*arguments))
+    assert_matches_float64(compiled(body, dtype, triton_backend), 2, 3, TOLERANCES[dtype])
+    assert seen
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+def test_heads_of_real_sizes(dtype, triton_backend):
+    assert_matches_float64(compiled("input 1536 headed(1536, 6)", dtype, triton_backend), 40, 7, TOLERANCES[dtype])
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -28,6 +28,12 @@ cell heads {  # blocks that are not square, two operands, and two counts of head
   b' = linear(wide, num_units = 64, heads = 4)
   output a' * b'
 }
+cell gated(n, heads, other) {
+  state h: n
+  a = sigmoid(linear(x, h, heads = heads))
+  h' = a * h + (1 - a) * linear(x, heads = other, name = new)
+  output linear(h', heads = heads, name = out)
+}
 """
 
 
@@ -64,10 +70,19 @@ def test_packed_and_unpacked_weights(body, batch, count, few, threads, monkeypat
     assert_matches_float64(make(body), batch, 3, 1e-5)
 
 
-def test_heads_are_read_from_their_weights(monkeypatch):
-    monkeypatch.setattr(torch, "diag_embed", None)
-    model, x = make("slstm(64, heads = 2)"), torch.randn(2, 3, 5, requires_grad=True)
-    assert gradients(model(x), [x])[0].isfinite().all()
+@pytest.mark.parametrize("body", ["slstm(64, heads = 2)", "dense(64) gated(64, 2, 2)"])
+def test_training_never_spreads_heads_into_a_whole_matrix(body):
+    model, x = make(body), torch.randn(2, 3, 5, requires_grad=True)
+    with torch.autograd.profiler.profile() as profile:
+        gradients(model(x), [x, *model.parameters()])
+    assert not {"aten::diag_embed", "aten::diagonal"} & {event.name for event in profile.function_events}
+
+
+@pytest.mark.parametrize("own_products", [False, True])
+@pytest.mark.parametrize("heads", ["2, 2", "4, 1", "16, 32"])  # the last are narrower than a vector
+def test_heads_around_the_loop(heads, own_products, monkeypatch):
+    monkeypatch.setattr(matmul, "_is_worth_it", lambda *sizes: own_products)
+    assert_matches_float64(make(f"dense(64) gated(64, {heads})"), 2, 20, 1e-5)
 
 
 @pytest.mark.parametrize("body", ["gru(40, reset_after = true)", "bidirectional { gru(21) }", "heads"])

@@ -15,6 +15,7 @@ from support import ROOT, exact_copy, gradients, is_interpreted, leaves, random_
 
 import rnnc
 from rnnc.backends.cpu import run as native
+from rnnc.backends.triton import emit_bundle
 from rnnc.passes import plan_cost, separate_products, split_loops
 from rnnc.runtime.recurrence import compiled
 
@@ -49,6 +50,7 @@ def test_values_and_gradients(number, backend, tight_device, persistent, threads
         monkeypatch.setattr(plan_cost, "_PER_PART", rng.choice([per_part, -1, -1]))
         monkeypatch.setattr(native, "_FEW", rng.choice([0, 0, 100]))
         monkeypatch.setattr(separate_products, "LEAST_SIZE", rng.choice([0, 0, 10**9]))
+        monkeypatch.setattr(emit_bundle, "LEAST_HEADED", rng.choice([0, 10**9]))
         monkeypatch.setattr(split_loops, "LEAST_WEIGHTS", rng.choice([1, 1, 1000]))
         threads(rng.choice([1, 2, 3]) if backend.name == "cpu" else 1)
         note(spec := random_spec(rng))

@@ -7,6 +7,7 @@ import pytest
 import torch
 from support import assert_matches_float64, assert_near, is_interpreted
 
+from rnnc.backends.torch.support import matmul_heads, outer_heads
 from rnnc.backends.triton import tf32
 from rnnc.bench.compare import error_against_float64
 from rnnc.runtime.recurrence import compiled
@@ -25,15 +26,25 @@ def by_columns(address, rows, columns, distance, transposed=False):
 
 @pytest.fixture
 def gemm_calls(monkeypatch):
-    """Without a GPU, NumPy stands in for cublasGemmEx."""
+    """Without a GPU, NumPy stands in for cuBLAS."""
 
     def gemm(handle, flip_a, flip_b, m, n, k, alpha, a, a_type, lda, b, b_type, ldb, beta, c, c_type, ldc, *how):
         assert [ctypes.c_float.from_address(factor).value for factor in (alpha, beta)] == [1, 0]
         by_columns(c, m, n, ldc)[:] = by_columns(a, m, k, lda, flip_a) @ by_columns(b, k, n, ldb, flip_b)
         return 0
 
-    calls, function = [], tf32._gemm() if HAS_GPU else tf32.GEMM(gemm)
-    monkeypatch.setattr(tf32, "_gemm", lambda: calls.append(torch.backends.cuda.matmul.fp32_precision) or function)
+    def strided(*given):
+        a, b, c = given[7:11], given[11:15], given[16:20]
+        for n in range(given[20]):
+            one_a, one_b, one_c = ((address + 4 * n * apart, type, ld) for address, type, ld, apart in (a, b, c))
+            gemm(*given[:7], *one_a, *one_b, given[15], *one_c)
+        return 0
+
+    calls = []
+    functions = [tf32._gemm(n) if HAS_GPU else tf32.prototype(n)(own) for n, own in enumerate([gemm, strided])]
+    monkeypatch.setattr(
+        tf32, "_gemm", lambda n: calls.append(torch.backends.cuda.matmul.fp32_precision) or functions[n]
+    )
     if not HAS_GPU:
         monkeypatch.setattr(torch.cuda, "current_blas_handle", lambda: 0)
         monkeypatch.setattr("rnnc.backends.triton.run.SUPPORT", tf32.__name__)
@@ -61,6 +72,20 @@ def test_operands_in_any_layout(rows, depth, columns, triton_backend, gemm_calls
         for right in layouts(draw, depth, columns):
             want = left.double() @ right.double()
             assert_near([tf32.matmul(left, right), tf32.outer(left.t(), right, left)], [want, want], 1e-6)
+
+
+@pytest.mark.parametrize("rows, depth, columns", [(6, 5, 7), (1, 5, 7), (6, 1, 7), (6, 5, 1), (1, 1, 1)])
+def test_heads_in_one_call(rows, depth, columns, triton_backend, gemm_calls):
+    x, g, matrix = (
+        (4 * triton_backend.randn(*shape)).round()
+        for shape in [(rows, 3 * depth + 2), (rows, 3 * columns), (depth, 3 * columns)]
+    )
+    x, whole = x[:, 1:-1], torch.block_diag(*matrix.double().chunk(3, 1))
+    got = [matmul_heads(tf32.batched, v, matrix, 3, transposed) for v, transposed in ((x, False), (g, True))]
+    got.append(outer_heads(tf32.batched, x, 3, x, g))
+    outers = [left.t() @ right for left, right in zip(x.double().chunk(3, 1), g.double().chunk(3, 1), strict=True)]
+    assert_near(got, [x.double() @ whole, g.double() @ whole.t(), torch.cat(outers, 1)], 1e-6)
+    assert len(gemm_calls) == 3
 
 
 def test_training_leaves_the_process_wide_switch_alone(triton_backend, gemm_calls, no_bundles):

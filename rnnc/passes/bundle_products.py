@@ -12,13 +12,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise, product
 from typing import Literal, NamedTuple
 
 from rnnc.ir.graph import ROWS, Node, Type, concat, dependents, rewrite, spans, walk
 from rnnc.ir.step import Program
-from rnnc.passes.hoist import around
+from rnnc.passes.hoist import rewired
 from rnnc.passes.merge_totals import merge_totals
 
 Pair = tuple[int, int]
@@ -118,9 +118,7 @@ class _Bundler:
             self._bundle(targets)
         while targets := self._ready([], self.results):
             self._bundle(targets)
-        program = around(replace(self.source.loop, reads=tuple(self.reads)), self.results, self.source.wide)
-        unread = [node for node in self.source.inputs.values() if node.op != "state" and node not in program.before]
-        return replace(program, before=(*unread, *program.before))
+        return rewired(self.source, self.reads, self.results)
 
     def _is_sum(self, node: Node) -> bool:
         return self.sums and node.op in _SUMS and node.args[0].type.per_row and node not in self.written
@@ -175,7 +173,7 @@ class _Bundler:
 
     def _value(self, node: Node) -> Value:
         def is_product(node: Node) -> bool:
-            return node.op in ("matmul", "outer", "outers", "item")
+            return node.op in ("matmul", "matmul_heads", "outer", "outers", "outer_heads", "item")
 
         sources = walk([node], lambda node: node in self.written or is_product(node))
         return Value(node.name, node.type, not self.wide.isdisjoint(sources))

@@ -10,6 +10,7 @@ Pointwise work stays in the loop even where it could leave: there it costs no la
 So do the sums of a norm, if the loop has an exchange anyway that they can share.
 """
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from rnnc.ir.graph import Node, Rule, dependents, rewrite, spans, walk
@@ -80,16 +81,24 @@ def around(loop: Loop, results: dict[str, Node], wide: frozenset[str]) -> Progra
     return Program(tuple(before), loop, tuple(after), results, wide)
 
 
-def rewritten_after(program: Program, rule: Rule) -> Program:
-    """With `rule` applied to what comes after the loop."""
-    after, roots = set(program.after), list(program.results.values())
-    if not after:
-        return program
+def rewired(program: Program, reads: Iterable[Node], results: dict[str, Node]) -> Program:
+    """For the host, with other ways to the same reads and results. It takes the same inputs, needed or not."""
+    new = around(replace(program.loop, reads=tuple(reads)), results, program.wide)
+    unread = [node for node in program.inputs.values() if node.op != "state" and node not in new.before]
+    return replace(new, before=(*unread, *new.before))
+
+
+def rewritten_around(program: Program, rule: Rule) -> Program:
+    """For the host, with `rule` applied to what comes before and after the loop."""
+    loop = program.loop
+    outside = {*program.before, *program.after}
     new = rewrite(
-        roots, roots[0].graph, lambda node, args: rule(node, args) if node in after else node, lambda n: n not in after
+        [*loop.reads, *program.results.values()],
+        loop.states[0].value.graph,
+        lambda node, args: rule(node, args) if node in outside else node,
+        lambda node: node not in outside,
     )
-    results = {key: new[node] for key, node in program.results.items()}
-    return replace(around(program.loop, results, program.wide), before=program.before)
+    return rewired(program, map(new.__getitem__, loop.reads), {key: new[n] for key, n in program.results.items()})
 
 
 def _views(values: list[Node]) -> dict[Node, Node]:

@@ -7,7 +7,7 @@ from collections import Counter
 
 from rnnc.ir.graph import Node
 from rnnc.ir.step import Program
-from rnnc.passes.hoist import rewritten_after
+from rnnc.passes.hoist import rewritten_around
 
 
 def merge_totals(program: Program) -> Program:
@@ -19,4 +19,4 @@ def merge_totals(program: Program) -> Program:
         is_shared = node in wholes and counts[wholes[node]] > 1
         return args[0].args[0].total().slice(*args[0].attrs[1:]) if is_shared else None
 
-    return rewritten_after(program, rule)
+    return rewritten_around(program, rule)

@@ -12,8 +12,8 @@ from math import prod
 
 from rnnc.ir.graph import ROWS, Node, spans
 from rnnc.ir.step import Program
-from rnnc.passes.hoist import rewritten_after
-from rnnc.passes.stack_outers import stacking
+from rnnc.passes.hoist import rewritten_around
+from rnnc.passes.stack_outers import restack_outers
 
 LEAST_SIZE = 1 << 17
 """A smaller matrix is copied sooner than another product starts."""
@@ -24,15 +24,18 @@ def separate_products(program: Program) -> Program:
 
     def rule(node: Node, args: list[Node]) -> Node | None:
         if node.op == "slice" and args[0].op == "outer" and node.args[0] not in whole and _is_large(args[0]):
-            (left, right), (axis, start, stop) = args[0].args, node.attrs
-            return left.view(start, stop).outer(right) if axis == ROWS else left.outer(right.view(start, stop))
+            return sliced_outer(args[0], *node.attrs)
         parts = args[1].args[0].parts() if node.op == "matmul" and args[1].op == "transpose" else ()
         if len(parts) > 1 and _is_large(args[1]):
             return reduce(operator.add, (args[0].view(*span) @ part.transpose() for part, *span in spans(parts)))
         return None
 
-    program = rewritten_after(program, rule)
-    return rewritten_after(program, stacking(list(program.results.values())))
+    return restack_outers(rewritten_around(program, rule))
+
+
+def sliced_outer(outer: Node, axis: int, start: int, stop: int) -> Node:
+    left, right = outer.args
+    return left.view(start, stop).outer(right) if axis == ROWS else left.outer(right.view(start, stop))
 
 
 def _is_large(matrix: Node) -> bool:

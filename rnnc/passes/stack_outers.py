@@ -6,20 +6,29 @@ d_kernel = concat rows outer(x, d_z), outer(h, d_z)     ->      d_kernel = outer
 from collections import Counter
 
 from rnnc.ir.graph import ROWS, Node, Rule, walk
-from rnnc.ir.step import Step
+from rnnc.ir.step import Program, Step
+from rnnc.passes.hoist import rewritten_around
+
+_STACKED = {"outer": "outers", "outer_heads": "outer_heads"}
 
 
 def stack_outers(step: Step) -> Step:
-    return step.rewritten(stacking(step.roots))
+    return step.rewritten(_stacking(step.roots))
 
 
-def stacking(roots: list[Node]) -> Rule:
+def restack_outers(program: Program) -> Program:
+    """After a pass that has made new ones."""
+    return rewritten_around(program, _stacking(list(program.results.values())))
+
+
+def _stacking(roots: list[Node]) -> Rule:
     uses = Counter([*roots, *(arg for node in walk(roots) for arg in node.args)])
 
     def rule(node: Node, args: list[Node]) -> Node | None:
         parts = node.parts(ROWS)
-        if len(parts) == 1 or any(part.op != "outer" or uses[part] > 1 for part in parts):
+        kind = op, attrs = parts[0].op, parts[0].attrs
+        if len(parts) == 1 or op not in _STACKED or any((p.op, p.attrs) != kind or uses[p] > 1 for p in parts):
             return None
-        return node.graph.node("outers", [side for part in args for side in part.args], node.type)
+        return node.graph.node(_STACKED[op], [side for part in args for side in part.args], node.type, attrs)
 
     return rule

@@ -147,7 +147,7 @@ class Layout:
     def _product(self, node: Node) -> Product:
         block, width, depth = node.attrs[0], node.type.width, node.args[0].type.width
         panel = self.lanes * tile_vectors(width, self.lanes, _VECTORS // block.gates)
-        heads = block.heads if width // block.heads % self.lanes == 0 else 1
+        heads = math.gcd(block.heads, width // self.lanes) if width % self.lanes == 0 else 1  # whole vectors each
         while heads > 1 and width // heads % panel:
             panel -= self.lanes
         matrix = self.loop.source.reads[block.read]

@@ -35,6 +35,7 @@ _WORDS = (
     "stride",
     "transposed",
     "out",
+    "out_stride",
     "threads",
 )
 _DEPTH, _COLUMNS, _ROWS = 256, 384, 24
@@ -56,8 +57,8 @@ def module_text(machine: Machine, vectors: int, pool: bool) -> Text:
 
 def _emit_worker(code: Code, vectors: int) -> None:
     words, (_, thread, threads, scratch) = Arguments(code, _WORDS), code.parameters
-    rows, depth, columns, row_stride, k_stride, stride = map(
-        words.number, (*_WORDS[:3], "row_stride", "k_stride", "stride")
+    rows, depth, columns, row_stride, k_stride, stride, out_stride = map(
+        words.number, (*_WORDS[:3], "row_stride", "k_stride", "stride", "out_stride")
     )
     left, right, out = map(words.pointer, ("left", "right", "out"))
     panel, packed = vectors * code.lanes, scratch.at(thread * (_DEPTH * _COLUMNS))
@@ -88,7 +89,7 @@ def _emit_worker(code: Code, vectors: int) -> None:
 
             def tile(first: Value, height: int) -> None:
                 operands = [left.at((top + first + r) * row_stride + k * k_stride) for r in range(height)]
-                targets = [out.at((top + first + r) * columns + column) for r in range(height)]
+                targets = [out.at((top + first + r) * out_stride + column) for r in range(height)]
                 for target, offset in pairs(targets, offsets):
                     code.prefetch(target.at(offset), for_writing=True)
                 zeros = [code.vector(0)] * (height * vectors)
@@ -136,7 +137,7 @@ def _multiply(left: Tensor, right: Tensor, out: Tensor) -> Tensor:
     machine = machines.host()
     assert machine is not None
     if _native(machine, tile_vectors(columns, machine.lanes, 4))(
-        struct.pack("11q", rows, depth, columns, *operands, out.data_ptr(), threads)
+        struct.pack("12q", rows, depth, columns, *operands, out.data_ptr(), out.stride(0), threads)
     ):
         raise MemoryError("rnnc could not allocate scratch memory")
     return out
@@ -147,11 +148,22 @@ def _is_worth_it(rows: int, depth: int, columns: int) -> bool:
     return rows >= 8 and columns >= 16 and rows * depth * columns >= _WORK_PER_THREAD
 
 
+def batched(left: Tensor, right: Tensor, out: Tensor) -> Tensor:
+    _, rows, depth = left.shape
+    if not _is_worth_it(rows, depth, right.shape[2]):
+        return support.batched(left, right, out)
+    for matrices in zip(left, right, out, strict=True):
+        _multiply(*matrices)
+    return out
+
+
 def matmul(vectors: Tensor, matrix: Tensor) -> Tensor:
     depth, columns = matrix.shape
     if not _is_worth_it(vectors.numel() // depth, depth, columns):
         return support.matmul(vectors, matrix)
-    return _multiply(vectors.reshape(-1, depth), matrix, vectors.new_empty((*vectors.shape[:-1], columns)))
+    out = vectors.new_empty((*vectors.shape[:-1], columns))
+    _multiply(vectors.reshape(-1, depth), matrix, out.view(-1, columns))
+    return out
 
 
 def outer(left: Tensor, right: Tensor, like: Tensor, out: Tensor | None = None) -> Tensor:

@@ -25,6 +25,7 @@ from rnnc.passes.hoist import around
 from rnnc.passes.keep_input_products import keep_input_products
 from rnnc.passes.launch import Launch
 from rnnc.passes.plan import ceil_div
+from rnnc.passes.separate_heads import separate_heads
 from rnnc.passes.separate_products import separate_products
 from rnnc.passes.split_gates import split_gates
 
@@ -141,7 +142,7 @@ class CpuRunner:
         self.loops = [
             NativeLoop(p, r, launch.time_major, machine) for p, r in zip(launch.programs, launch.reverse, strict=True)
         ]
-        programs = tuple(loop.host_program for loop in self.loops)
+        programs = tuple(separate_heads(loop.host_program) for loop in self.loops)
         self._long, self._short = (
             host(replace(launch, programs=way), self._loops, False, "rnnc.backends.cpu.matmul")
             for way in (programs, tuple(map(separate_products, programs)))

@@ -1,6 +1,6 @@
 """Functions that generated PyTorch code calls."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -21,11 +21,45 @@ def outer(left: Tensor, right: Tensor, like: Tensor, out: Tensor | None = None) 
 
 def outers(outer: Callable[..., Tensor], like: Tensor, *operands: Tensor) -> Tensor:
     """The `outer` of each pair of operands, one below the other."""
-    lefts, rights = operands[::2], operands[1::2]
-    heights = [left.shape[-1] for left in lefts]
-    whole = rights[0].new_empty((sum(heights), rights[0].shape[-1]), dtype=like.dtype)
-    for left, right, part in zip(lefts, rights, whole.split_with_sizes(heights), strict=True):
+    whole, pairs = _stacked(like, operands, 1)
+    for left, right, part in pairs:
         outer(left, right, like, part)
+    return whole
+
+
+def _stacked(like: Tensor, operands: Sequence[Tensor], heads: int) -> tuple[Tensor, Iterator[tuple[Tensor, ...]]]:
+    """Room for the results, and each pair with its part of that."""
+    lefts, rights = operands[::2], operands[1::2]
+    heights = [left.shape[-1] // heads for left in lefts]
+    whole = rights[0].new_empty((sum(heights), rights[0].shape[-1]), dtype=like.dtype)
+    return whole, zip(lefts, rights, whole.split_with_sizes(heights), strict=True)
+
+
+def batched(left: Tensor, right: Tensor, out: Tensor) -> Tensor:
+    return torch.bmm(left, right, out=out)
+
+
+def _heads(value: Tensor, heads: int) -> Tensor:
+    """[heads, rows, the columns of one head]"""
+    return value.reshape(-1, heads, value.shape[-1] // heads).transpose(0, 1)
+
+
+def matmul_heads(
+    batched: Callable[..., Tensor], vectors: Tensor, matrix: Tensor, heads: int, transposed: bool
+) -> Tensor:
+    """The product with `block_diagonal(matrix, heads)`, or with its transpose."""
+    blocks = _heads(matrix, heads).mT if transposed else _heads(matrix, heads)
+    out = matrix.new_empty((*vectors.shape[:-1], heads * blocks.shape[2]))
+    batched(_heads(cast(vectors, matrix.dtype), heads), blocks, _heads(out, heads))
+    return out
+
+
+def outer_heads(batched: Callable[..., Tensor], like: Tensor, heads: int, *operands: Tensor) -> Tensor:
+    """As `outers`, but only the `diagonal_blocks` of each."""
+    whole, pairs = _stacked(like, operands, heads)
+    for pair in pairs:
+        left, right, part = (_heads(cast(value, like.dtype), heads) for value in pair)
+        batched(left.mT, right, part)
     return whole
 
 

@@ -14,6 +14,7 @@ from rnnc.ir.names import Names
 from rnnc.passes.bundle_products import Block, Bundle, Job, bundle_products
 from rnnc.passes.launch import Launch
 from rnnc.passes.plan import KB, Arithmetic, ceil_div
+from rnnc.passes.separate_heads import separate_heads
 
 TILES = {"product": (64, 64), "total": (1, 16), "copy": (32, 64)}
 """The rows and columns that a program makes."""
@@ -25,6 +26,8 @@ FEW_COPIES = 2
 """A bundle of no more blocks than this would only take the place of one `torch.cat`."""
 MOST_BYTES, MOST_BYTES_EACH = 160 * KB * KB, 2 * KB * KB
 """What all programs may load, and what one may. Beyond that, cuBLAS's larger tiles and split sums gain more."""
+LEAST_HEADED = 2 * KB * KB
+"""Elements. A smaller block-diagonal matrix is left whole for cuBLAS, since its parts take more launches and passes."""
 
 _HELPERS = ("add_product", "add_rows", "load_tile", "store_tile", "tile_at")
 _RESERVED = (*_HELPERS, "triton", "tl", "batch", "rows", "tile", "down", "across", "value")
@@ -66,13 +69,18 @@ def bundled(launch: Launch, arithmetic: Arithmetic, frozen: bool = False) -> lis
     """The ways that gain. A call takes the first that has room for its rows, and else leaves all to PyTorch."""
     ways = []
     for sums in (False,) if arithmetic.ieee else (True, False):  # products need the tensor cores
-        programs, bundles = bundle_products(launch.programs, not frozen, sums)
+        programs, bundles = bundle_products((launch if sums else for_cublas(launch)).programs, not frozen, sums)
         if most := _most_rows(bundles, arithmetic.bytes):
             kernels = [_emit(f"{launch.names[0]}_bundle", bundle, arithmetic) for bundle in bundles]
             ways.append(Bundled(replace(launch, programs=tuple(programs)), kernels, most))
             if most == inf:
                 break
     return ways
+
+
+@lru_cache(maxsize=1024)
+def for_cublas(launch: Launch) -> Launch:
+    return replace(launch, programs=tuple(separate_heads(program, LEAST_HEADED) for program in launch.programs))
 
 
 def _most_rows(bundles: list[Bundle], size: int) -> float:

@@ -18,7 +18,7 @@ from rnnc.backends.torch.run import Function, host, warn_of_fallback
 from rnnc.backends.triton import tf32
 from rnnc.backends.triton.cache import ensure_writable
 from rnnc.backends.triton.emit import Choice, Kernel, kernel_for
-from rnnc.backends.triton.emit_bundle import Bundled, BundleKernel, bundled
+from rnnc.backends.triton.emit_bundle import Bundled, BundleKernel, bundled, for_cublas
 from rnnc.backends.triton.emit_launch import bundle_source, launch_source
 from rnnc.backends.triton.launcher import Launcher, allocator, define, interpreted
 from rnnc.backends.triton.tuning import tuned_rank
@@ -167,7 +167,7 @@ class TritonRunner:
         is_cuda = device.type == "cuda"
         products = tf32.__name__ if is_cuda and arithmetic.dtype == "float32" and not arithmetic.ieee else SUPPORT
         ways = []
-        for way in (*bundled(launch, arithmetic, frozen), Bundled(launch, [], inf)):
+        for way in (*bundled(launch, arithmetic, frozen), Bundled(for_cublas(launch), [], inf)):
             bundles = [_bundle(kernel, arithmetic.dtype, launch.time_axis, device) for kernel in way.kernels]
             ways.append((way.most_rows, host(way.launch, self._loops, is_cuda and arithmetic.ieee, products, bundles)))
         return ways
