@@ -41,6 +41,7 @@ LAYERS = [
     ("gru(320)", 24),
     ("layer_norm_lstm(512)", 32),
     ("layer_norm_gru(200)", 10),
+    ("slstm(1024, heads = 4)", 32),
 ]
 LENGTHS = (16, 144)
 """A step's time is the difference between these."""
@@ -75,8 +76,9 @@ def launch_of(case: Case) -> Launch:
 @cache
 def counts(case: Case) -> dict[LoopPlan, np.ndarray]:
     """The work in each of the case's plans, in the order of a measured search."""
-    loops, device, size = launch_of(case).gate_loops, run.describe_device(GPU), Arithmetic(case.dtype).bytes
-    found = {plan: work(*loops, plan, size) for (plan,) in ranked_plans(loops, case.batch, device, size)}
+    (loop,), device, size = launch_of(case).gate_loops, run.describe_device(GPU), Arithmetic(case.dtype).bytes
+    plans = (plan for (plan,) in ranked_plans([loop], case.batch, device, size))
+    found = {plan: work(loop.by_heads[plan.heads], plan, size) for plan in plans}
     return {
         plan: plan.waves(case.batch, device.processors) * np.array([amounts[name] for name in MICROSECONDS])
         for plan, amounts in found.items()

@@ -107,6 +107,25 @@ class CellWriter:
         return "\n".join([f"cell {name} {{", *self.lines, f"output {output}", "}"])
 
 
+class HeadedWriter(CellWriter):
+    """No head of its state needs another."""
+
+    def __init__(self, rng, features, widths, is_first):
+        self.heads = rng.choice([2, 3, 4])
+        super().__init__(rng, features, [self.heads * width for width in widths], is_first)
+        self.define(f"linear(x, num_units = {self.widths[0]})", self.widths[0])
+        del self.values[0]
+
+    def of_width(self, width):
+        operands = ", ".join(self.any()[0] for _ in range(self.rng.randint(1, 2)))
+        return self.define(f"linear({operands}, num_units = {width}, heads = {self.heads})", width)
+
+    def statement(self):
+        name, width = self.any()
+        others = ["{}", self.param(width), self.param(1), "linear(x, num_units = 1)"]
+        self.define(f"{name} * sigmoid({self.rng.choice(others).format(self.of_width(width))})", width)
+
+
 class ModelWriter:
     """Each method gives some layers and their output width."""
 
@@ -114,7 +133,8 @@ class ModelWriter:
         self.rng, self.cells, self.widths = rng, [], [rng.choice(WIDTHS), rng.choice(WIDTHS[1:])]
 
     def cell(self, features, width=None):
-        writer, name = CellWriter(self.rng, features, self.widths, not self.cells), f"c{len(self.cells)}"
+        kind = HeadedWriter if width is None and chance(self.rng, 12) else CellWriter
+        writer, name = kind(self.rng, features, self.widths, not self.cells), f"c{len(self.cells)}"
         self.cells.append(writer.cell(name, width))
         return name, writer.output_width
 

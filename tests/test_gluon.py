@@ -14,7 +14,6 @@ compiles = pytest.mark.skipif(is_interpreted(), reason="needs a GPU or the emula
 TOLERANCES = {torch.float16: 3e-3, torch.bfloat16: 2e-2, torch.float32: 3e-3}
 FORMS = {
     "alone": lambda plan: plan.parts == 1,
-    "heads": lambda plan: plan.by_heads,
     "cluster": lambda plan: plan.cluster and not trades(plan),
     "global": lambda plan: plan.exchanges and not plan.cluster and not plan.wide and not trades(plan),
     "cluster shares": lambda plan: plan.cluster and trades(plan) == has_wide_operand(plan),
@@ -30,7 +29,9 @@ SMALL = [
     ("basic_lstm(37)", 3, 3, torch.float16, "alone"),
     ("gru(20, reset_after = true)", 2, 3, torch.float32, "alone"),
     ("layer_norm_lstm(24)", 2, 3, torch.float16, "alone"),
-    ("slstm(144, heads = 3)", 1, 2, torch.bfloat16, "heads"),
+    ("slstm(144, heads = 3)", 1, 2, torch.bfloat16, "alone"),
+    ("slstm(74, heads = 2)", 2, 2, torch.float16, "cluster"),
+    ("slstm(100, heads = 2)", 9, 2, torch.float32, "global shares"),
     ("basic_lstm(70)", 5, 6, torch.bfloat16, "cluster"),  # 6 steps go round its ring
     ("bidirectional { gru(40) }", 1, 3, torch.float32, "cluster"),
     ("layer_norm_lstm(40)", 3, 2, torch.float16, "cluster"),
@@ -51,6 +52,7 @@ LARGE = [
     *((f"basic_lstm({h})", b, 40, torch.float32, "wide") for b, h in [(100, 300), (20, 650), (3, 1024)]),
     *((f"basic_lstm({h})", b, 40, torch.float32, "cluster shares") for b, h in [(64, 256), (20, 200)]),
     *((f"basic_lstm({h})", b, 40, torch.bfloat16, "global shares") for b, h in [(32, 512), (20, 650)]),
+    *(("slstm(1024, heads = 4)", 32, 9, torch.float16, form) for form in ("cluster", "global", "wide")),
     ("basic_lstm(2048)", 40, 9, torch.bfloat16, "groups"),
     ("gru(512, reset_after = true)", 32, 40, torch.float32, "staged"),
     *(("lstm(512, num_proj = 256)", 32, 40, torch.bfloat16, form) for form in ("global", "groups")),
@@ -68,13 +70,16 @@ def has_wide_operand(plan):
 
 
 def only_plans_of(form, monkeypatch):
-    """The cheapest plans of a form, and the smallest rings."""
+    """The cheapest plans of a form that run all heads apart, and the smallest rings."""
     ranked_plans = plan_registers.ranked_plans
 
     def of_the_form(loops, batch, device, size):
-        if form not in ("alone", "heads", "global", "global shares") and device.capability != 90:
+        if form not in ("alone", "global", "global shares") and device.capability != 90:
             pytest.skip("needs Hopper")
-        return [next(plans for plans in ranked_plans(loops, batch, device, size) if all(map(FORMS[form], plans)))]
+        ranked = (
+            plans for plans in ranked_plans(loops, batch, device, size) if plans[0].heads == max(loops[0].by_heads)
+        )
+        return [next(plans for plans in ranked if all(map(FORMS[form], plans)))]
 
     monkeypatch.setattr(plan_registers, "ranked_plans", of_the_form)
     monkeypatch.setattr(plan_registers, "_RING_BYTES", 0)

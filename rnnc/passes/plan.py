@@ -82,15 +82,15 @@ class ProductPlan:
 class LoopPlan:
     rows: int
     parts: int
-    """How many programs share a tile of rows. Each owns a block of units in every width."""
+    """How many programs work together on a tile of rows. Each owns a block of units in every width."""
     blocks: tuple[tuple[int, int], ...]
     """(width, the size of a program's tile of units)"""
     warps: int
     exchanges: int
     """How often in a step the parts wait for each other."""
     products: tuple[ProductPlan, ...] = ()
-    by_heads: bool = False
-    """Whether each part is a head of block-diagonal products, and so needs no other part's units."""
+    heads: int = 1
+    """How many ranges of units run apart, each on `parts` programs. All else is planned for one, as in `by_heads`."""
     scan: int = 0
     """How many steps are taken at once by a parallel scan, if any."""
     in_registers: bool = False
@@ -102,6 +102,11 @@ class LoopPlan:
     """Whether products with weights in registers use wgmma, for 8 rows and more."""
     slots: int = 0
     """The steps that the ring of 16-bit values has room for, where parts poll."""
+
+    @property
+    def programs(self) -> int:
+        """For one tile of rows."""
+        return self.heads * self.parts
 
     @property
     def peers(self) -> int:
@@ -127,13 +132,13 @@ class LoopPlan:
         """Whether each unit stays in the warp that made its products, which then need no barrier."""
         return not (self.exchanges or has_sums) and all(product.split == 1 for product in self.products)
 
-    def resident(self, processors: int) -> int:
-        """How many tiles of rows run at once. A cluster has to fit one group of processors, and the groups differ."""
+    def _teams(self, processors: int) -> int:
+        """How many sets of parts run at once. A cluster has to fit one group of processors, and the groups differ."""
         return max(1, processors * 7 // 8 // power_of_two(self.parts) if self.cluster else processors // self.parts)
 
-    def owned(self, width: int) -> int:
-        """How many units a part owns, which is less than its block where heads are no power of two."""
-        return width // self.parts if self.by_heads else self.block(width)
+    def resident(self, processors: int) -> int:
+        """How many tiles of rows run at once."""
+        return max(1, self._teams(processors) // self.heads)
 
     def block(self, width: int) -> int:
         return dict(self.blocks)[width]
@@ -150,8 +155,9 @@ class LoopPlan:
         return ceil_div(batch, self.rows)
 
     def waves(self, batch: int, processors: int) -> int:
-        """How many tiles of rows a program runs, one after another."""
-        return ceil_div(self.row_tiles(batch), self.resident(processors))
+        """How many tiles of rows a processor runs, one after another."""
+        tiles = ceil_div(self.row_tiles(batch), self.resident(processors))
+        return tiles * ceil_div(self.heads, self._teams(processors))
 
 
 def ceil_div(a: int, b: int) -> int:

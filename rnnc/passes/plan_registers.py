@@ -100,16 +100,17 @@ def _priced(loop: GateLoop, batch: int, device: Device, size: int) -> Iterator[t
 def _choices(loop: GateLoop, device: Device, size: int) -> list[tuple[LoopPlan, Callable[[int], _Priced]]]:
     """Each batch size is planned anew, so all that does not depend on it is kept."""
     return [
-        (outline, cache(partial(_with_rows, loop, outline, groups, device, size)))
-        for outline, groups in dict.fromkeys(_outlines(loop, device, size))
-        if outline.parts <= device.processors
+        (outline, cache(partial(_with_rows, own, outline, groups, device, size)))
+        for heads, own in loop.by_heads.items()
+        for outline, groups in dict.fromkeys(_outlines(own, heads, device, size))
+        if outline.programs <= device.processors
     ]
 
 
-def _outlines(loop: GateLoop, device: Device, size: int) -> Iterator[tuple[LoopPlan, tuple[int, ...]]]:
+def _outlines(loop: GateLoop, heads: int, device: Device, size: int) -> Iterator[tuple[LoopPlan, tuple[int, ...]]]:
     """Plans that lack their rows. A wide one also lacks its products, and comes with the size of each one's group."""
     counts = sorted({ceil_div(loop.widths[0], 8 << shift) for shift in range(5)} - {1})
-    outlines = [(parts, 0, False, False) for parts in (1, *loop.head_groups)]
+    outlines = [(1, 0, False, False)]
     outlines += [(parts, len(loop.phases), False, False) for parts in counts]
     if device.is_hopper:  # Triton launches no cluster of 9 to 15
         outlines += [(parts if parts <= 8 else 16, len(loop.phases), True, False) for parts in counts if parts <= 16]
@@ -119,7 +120,7 @@ def _outlines(loop: GateLoop, device: Device, size: int) -> Iterator[tuple[LoopP
         blocks = {width: max(least, power_of_two(ceil_div(width, parts))) for width in loop.widths}
         for node in () if wide else loop.products:  # a tensor-core tile has 16 columns
             blocks[node.type.width] = max(blocks[node.type.width], 16 // power_of_two(node.attrs[0].gates))
-        outline = LoopPlan(1, parts, tuple(blocks.items()), warps, exchanges, by_heads=parts > 1 and not exchanges)
+        outline = LoopPlan(1, parts, tuple(blocks.items()), warps, exchanges, heads=heads)
         outline = replace(outline, in_registers=True, cluster=cluster, wide=wide)
         if not wide:
             for copies, trades in combinations((1, 2, 4, 8), (False, True)):
@@ -215,6 +216,7 @@ def _timed(loop: GateLoop, plan: LoopPlan, device: Device, size: int) -> LoopPla
         return replace(plan, slots=_CLUSTER_SLOTS * plan.cluster)
     pairs = zip(loop.products, plan.products, strict=True)
     polled = max(polled_bytes(node, plan, product, size)[0] for node, product in pairs)
-    slot = sum(plan.rows * product.depth * size for product in plan.products) * plan.resident(device.processors)
+    rings = plan.heads * plan.resident(device.processors)
+    slot = sum(plan.rows * product.depth * size for product in plan.products) * rings
     between_fences = max(2, min(16, _RING_BYTES // (4 * slot)))
     return replace(plan, slots=2 * between_fences + 3, delay=round(DELAYS[plan.form] * math.sqrt(min(64, polled / KB))))

@@ -42,7 +42,10 @@ def _plan_loop(loop: GateLoop, batch: int, device: Device, arithmetic: Arithmeti
         units = min(power_of_two(widest), 128)
         parts = ceil_div(widest, units)
         return LoopPlan(128 // units, parts, _blocks(loop, parts, 1), 4, 0)
-    ranked = sorted(_candidates(loop, batch, device, arithmetic), key=lambda pair: pair[0])
+    priced = (
+        pair for heads, own in loop.by_heads.items() for pair in _candidates(own, heads, batch, device, arithmetic)
+    )
+    ranked = sorted(priced, key=lambda pair: pair[0])
     if not ranked:
         raise Unplannable(f"a step does not fit the memory on the chip of {device.name}", loop.phases[0][0].span)
     return ranked[min(rank, len(ranked) - 1)][1]
@@ -52,19 +55,19 @@ def _blocks(loop: GateLoop, parts: int, least: int) -> tuple[tuple[int, int], ..
     return tuple((width, max(least, power_of_two(ceil_div(width, parts)))) for width in loop.widths)
 
 
-def _candidates(loop: GateLoop, batch: int, device: Device, arithmetic: Arithmetic) -> Iterator[tuple[float, LoopPlan]]:
+def _candidates(
+    loop: GateLoop, heads: int, batch: int, device: Device, arithmetic: Arithmetic
+) -> Iterator[tuple[float, LoopPlan]]:
     widest = loop.widths[0]
-    choices = [(ceil_div(widest, 8 << shift), False) for shift in range(widest.bit_length())]
-    choices += [(parts, True) for parts in loop.head_groups]
-    for parts, by_heads in sorted(set(choices)):
-        if parts > device.processors:
+    for parts in sorted({ceil_div(widest, 8 << shift) for shift in range(widest.bit_length())}):
+        if heads * parts > device.processors:
             continue
-        exchanges = 0 if parts == 1 or by_heads else len(loop.phases)
+        exchanges = 0 if parts == 1 else len(loop.phases)
         blocks = _blocks(loop, parts, 8 if exchanges else 16)
         for rows in (1 << shift for shift in range(min(power_of_two(batch), _MAX_ROWS).bit_length())):
             if rows * blocks[0][1] > _MAX_UNITS:
                 break
-            plan = LoopPlan(rows, parts, blocks, 8, exchanges, by_heads=by_heads)
+            plan = LoopPlan(rows, parts, blocks, 8, exchanges, heads=heads)
             if fitted := _place_weights(loop, plan, device, arithmetic):
                 yield plan.waves(batch, device.processors) * step_time(loop, fitted, device, arithmetic), fitted
 

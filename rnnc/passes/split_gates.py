@@ -7,6 +7,8 @@
 A program can then own a range of units in every gate, and needs other programs only for products and sums.
 """
 
+from __future__ import annotations
+
 import math
 import operator
 from collections import defaultdict
@@ -16,7 +18,7 @@ from functools import cached_property, reduce
 from itertools import groupby, pairwise, product
 
 from rnnc.errors import BackendError
-from rnnc.ir.graph import Graph, Node, Type, locate, spans, walk
+from rnnc.ir.graph import COLUMNS, Graph, Node, Type, locate, rewrite, spans, walk
 from rnnc.ir.ops import is_collective
 from rnnc.ir.source import Span
 from rnnc.ir.step import Loop
@@ -89,11 +91,25 @@ class GateLoop:
         return any(node.op != "product" for phase in self.phases for node in phase)
 
     @cached_property
-    def head_groups(self) -> list[int]:
-        """The counts of equal parts, above 1, that the units can be cut into so that no part needs another."""
+    def by_heads(self) -> dict[int, GateLoop]:
+        """For each count of equal ranges of units that need nothing of each other, the loop over the first range.
+
+        Its ports and blocks still count the whole's columns.
+        """
         counts = [node.attrs[0].heads if node.op == "product" else 1 for phase in self.phases for node in phase]
-        heads = math.gcd(*counts, *self.widths)
-        return [parts for parts in range(2, heads + 1) if heads % parts == 0]
+        most = math.gcd(*counts, *self.widths) if counts else 1
+        return {1: self} | {heads: self._narrowed(heads) for heads in range(2, most + 1) if most % heads == 0}
+
+    def _narrowed(self, heads: int) -> GateLoop:
+        graph = Graph()
+
+        def rule(node: Node, args: list[Node]) -> Node:
+            type = node.type.resized(COLUMNS, node.type.width // heads) if node.type.shape else node.type
+            return graph.node(node.op, args, type, node.attrs)
+
+        new = rewrite(self.nodes, graph, rule)
+        carries = {new[carry]: new[following] for carry, following in self.carries.items()}
+        return GateLoop(self.source, carries, tuple((port, new[node]) for port, node in self.stores))
 
     def phases_without(self, ready: set[Node]) -> list[list[Node]]:
         """The same, given that the products in `ready` are made before the step."""

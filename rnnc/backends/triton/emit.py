@@ -66,7 +66,7 @@ class Kernel:
         return [min(p.row_tiles(batch), p.resident(share)) if share else p.row_tiles(batch) for p in plans]
 
     def programs(self, tiles: list[int]) -> int:
-        return sum(count * layout.plan.parts for count, layout in zip(tiles, self.layouts, strict=True))
+        return sum(count * layout.plan.programs for count, layout in zip(tiles, self.layouts, strict=True))
 
     def describe(self, batch: int, device: Device) -> list[str]:
         programs = self.programs(self.tiles(batch, device.processors))
@@ -97,7 +97,8 @@ def kernel_for(
 @lru_cache(maxsize=1024)
 def _emit(launch: Launch, plans: tuple[LoopPlan, ...], arithmetic: Arithmetic, interpreted: bool) -> Kernel:
     layout_of = GluonLayout if plans[0].in_registers else Layout
-    layouts = tuple(layout_of(loop, plan, arithmetic) for loop, plan in zip(launch.gate_loops, plans, strict=True))
+    pairs = zip(launch.gate_loops, plans, strict=True)
+    layouts = tuple(layout_of(loop.by_heads[plan.heads], plan, arithmetic) for loop, plan in pairs)
     names = Names(RESERVED)
     kernel_name = names.fresh(launch.names[0])
     defined: dict[tuple[str, ...], str] = {}
@@ -128,7 +129,7 @@ def _emit(launch: Launch, plans: tuple[LoopPlan, ...], arithmetic: Arithmetic, i
             states.append(tuple(list(signature).index(prefix + name) for name in state))
         program = f"program - ({start})" if start else "program"
         call = wrapped(f"{defined[key]}(", [program, *arguments, *SCALARS, str(reverse), "TOGETHER"], ")")
-        start += f"{' + ' if start else ''}{prefix}tiles * {layout.plan.parts}"
+        start += f"{' + ' if start else ''}{prefix}tiles * {layout.plan.programs}"
         if len(layouts) == 1:
             dispatch += call
         else:

@@ -53,12 +53,13 @@ class GluonEmitter(LoopEmitter):
         plan, product, block = self.plan, self.layout.products[node], node.attrs[0]
         width, depth, (down, across) = node.type.width, node.args[0].type.width, self.layout.strides(node)
         made = plan.block(width) * power_of_two(product.group)
-        column = f"part // {product.group} * {made}" if product.group > 1 else f"part * {plan.owned(width)}"
-        row = f"part * {plan.owned(depth)}" if product.own else "0"
+        column = f"part // {product.group} * {made}" if product.group > 1 else f"part * {plan.block(width)}"
+        row = f"part * {plan.block(depth)}" if product.own else "0"
         corner = f"{self.packed[node]} + ({block.row} + {row}) * {down} + ({block.column} + {column}) * {across}"
-        sizes = f"{plan.owned(width)}, {plan.owned(depth)}" if plan.by_heads else f"{width} - {column}, {depth} - {row}"
-        form = f"BLOCK={made}, GATES={block.gates, product.gates, width}, "
-        form += f"OPERANDS={len(node.args), product.pitch, depth}, STRIDES={down, across}"
+        corner += self._from_head(0, depth * down + width * across)
+        sizes = f"{width} - {column}, {depth} - {row}"
+        form = f"BLOCK={made}, GATES={block.gates, product.gates, plan.heads * width}, "
+        form += f"OPERANDS={len(node.args), product.pitch, plan.heads * depth}, STRIDES={down, across}"
         for index, (name, (start, size)) in enumerate(zip(self.held[node], self._chunks(node), strict=True)):
             yield f"{name} = read_weights({corner}, {sizes}, {self._start(node)} + {start}, {size}, {form})"
             if not plan.wide:

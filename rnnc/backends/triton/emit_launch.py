@@ -44,7 +44,9 @@ def launch_source(kernel: Kernel, time_axis: int) -> str:
         arguments += [*writes, *final, *(f"0 if {start} is None else 1" for start in initial)]
         if layout.takes_scratch:
             fill = 255 if layout.plan.in_registers else 0
-            arguments.append(f"like.new_full((rings[{index}] * {layout.tile_bytes},), {fill}, dtype=uint8)")
+            arguments.append(
+                f"like.new_full((rings[{index}] * {layout.plan.heads * layout.tile_bytes},), {fill}, dtype=uint8)"
+            )
         arguments.append(f"tiles[{index}]")
         parameters += [*reads, *initial]
         results += [*writes, *final]

@@ -56,7 +56,7 @@ class Layout:
 
     @property
     def tile_bytes(self) -> int:
-        """Scratch for one tile of rows. At launch it has to be zero."""
+        """Scratch for one tile of rows and one head. At launch it has to be zero."""
         return max((region.offset + self._bytes(n, region.depth) for n, region in self.regions.items()), default=0)
 
     @property
@@ -73,12 +73,14 @@ class Layout:
 
     def describe(self) -> list[str]:
         plan, widest = self.plan, self.loop.widths[0]
-        owns = f"{plan.rows} row{'s' * (plan.rows > 1)} by {min(widest, plan.owned(widest))} of {widest} units"
+        owns = f"{plan.rows} row{'s' * (plan.rows > 1)} by {min(widest, plan.block(widest))} of {widest} units"
         if plan.exchanges:
             where = " in a cluster" * plan.cluster
             lines = [f"a program owns {owns}; {plan.parts} programs{where} exchange {_times(plan.exchanges)} a step"]
         else:
-            lines = [f"a program owns {owns}{', which are whole heads' * plan.by_heads}; no exchange"]
+            lines = [f"a program owns {owns}; no exchange"]
+        if plan.heads > 1:
+            lines.insert(0, f"whole heads run apart, as {plan.heads} loops of {widest} units")
         if plan.scan:
             lines.append(f"the update is linear in the state: a parallel scan takes {plan.scan} steps at once")
         for node, product in self.products.items():

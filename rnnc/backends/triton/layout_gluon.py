@@ -73,7 +73,7 @@ class GluonLayout(Layout):
 
     @property
     def tile_bytes(self) -> int:
-        """What other programs write to, for one tile of rows. It starts as all ones."""
+        """What other programs write to, for one tile of rows and one head. It starts as all ones."""
         return self.rings["tagged"].end
 
     @property

@@ -23,13 +23,13 @@ def pack(matrix: Tensor, layout: Layout, number: int) -> Tensor:
     """The weights of a plain loop's product as [gates, units, depth]."""
     node = layout.loop.products[number]
     block, product = node.attrs[0], layout.products[node]
-    operands, depth, width = len(node.args), node.args[0].type.width, node.type.width
+    operands, heads = len(node.args), layout.plan.heads
+    depth, width = heads * node.args[0].type.width, heads * node.type.width
     if matrix.shape != (operands * depth, block.gates * width):
         matrix = matrix[block.row : block.row + operands * depth, block.column : block.column + block.gates * width]
-    shape = (product.gates, layout.units(width), product.depth)
-    if shape == (block.gates, width, operands * depth) and not layout.plan.by_heads:
+    shape = (product.gates, heads * layout.units(node.type.width), product.depth)
+    if shape == (block.gates, width, operands * depth) and heads == 1:
         return aligned(matrix.t())
-    heads = layout.plan.parts if layout.plan.by_heads else 1
     blocks = matrix.unflatten(1, (block.gates, heads, -1)).unflatten(0, (operands, heads, -1)).diagonal(dim1=1, dim2=4)
     packed = matrix.new_zeros(shape)
     room = packed.unflatten(1, (heads, -1))[: block.gates, :, : width // heads, : operands * product.pitch]
