@@ -23,7 +23,12 @@ KB = 1024
         ("gru(100)", 2, 64, "split over"),
         ("lstm(70, num_proj = 20, use_peepholes = true)", 5, 40, "exchange twice"),
         ("gru(130, reset_after = true)", 2, 120, "streamed"),
-        ("slstm(100, heads = 2)", 3, 56, "2 loops of 50 units\n        a program owns 4 rows by 32 of 50 units; 2 programs exchange"),
+        (
+            "slstm(100, heads = 2)",
+            3,
+            56,
+            "2 loops of 50 units\n        a program owns 4 rows by 32 of 50 units; 2 programs exchange",
+        ),
         ("bidirectional { basic_lstm(50) }", 3, 48, "exchange once"),
         ("bidirectional { forward { gru(90) } backward { basic_rnn(9) } }", 3, 120, "loop 1: "),
     ],

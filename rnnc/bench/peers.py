@@ -8,10 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from rnnc.backends.source import load
+from rnnc.backends.torch import support
 from rnnc.backends.torch.emit import function_source
-from rnnc.ir.graph import Type
+from rnnc.ir.graph import Type, walk
 from rnnc.ir.network import Cell, Scan, leaves
 from rnnc.ir.step import INPUT, OUTPUT, noise_key, weight_key
+from rnnc.passes.separate_heads import by_heads
 from rnnc.passes.settle_noise import settle_noise
 from rnnc.runtime.dataflow import Dataflow
 from rnnc.runtime.model import Model
@@ -67,13 +69,22 @@ class _EagerLoop:
 def _step_function(cell: Cell, training: bool) -> Any:
     """(x, *noise masks, *state, *weights) -> (y, *state)"""
     step = settle_noise(cell.step, training)
-    graph = step.graph
+    step, graph = step.rewritten(by_heads(walk(step.roots))), step.graph  # as anyone would write them
     inputs = [graph.leaf("sequence", INPUT, cell.input.type)]
     for index, noise in enumerate(cell.noises if training else ()):
         inputs.append(graph.leaf("sequence", noise_key(index), Type((noise.width,), per_row=True, boolean=True)))
     inputs += [state.value for state in step.states]
     inputs += [graph.leaf("weight", weight_key(index), Type(weight.shape)) for index, weight in enumerate(cell.weights)]
-    return load(function_source(inputs, [step.results[OUTPUT], *(state.next for state in step.states)]))["run"]
+    outputs = [step.results[OUTPUT], *(state.next for state in step.states)]
+    return load(function_source(inputs, outputs, products=__name__))["run"]
+
+
+matmul = support.matmul
+
+
+def batched(left: Tensor, right: Tensor, out: Tensor) -> Tensor:
+    """For generated steps, in a way that autograd can follow."""
+    return out.copy_(torch.bmm(left, right))
 
 
 def torch_nn(model: Model) -> tuple[Peer, str]:

@@ -9,7 +9,7 @@ from functools import reduce
 from itertools import groupby
 from math import prod
 
-from rnnc.ir.graph import COLUMNS, ROWS, Node, concat, dependents, locate, spans
+from rnnc.ir.graph import COLUMNS, ROWS, Node, Rule, concat, dependents, locate, spans
 from rnnc.ir.step import Program
 from rnnc.passes.hoist import rewritten_around
 from rnnc.passes.separate_products import sliced_outer
@@ -18,7 +18,10 @@ from rnnc.passes.stack_outers import restack_outers
 
 def separate_heads(program: Program, least_size: int = 0) -> Program:
     """For block-diagonal matrices of `least_size` and more, zeros included."""
-    nodes = [*program.before, *program.after]
+    return restack_outers(rewritten_around(program, by_heads([*program.before, *program.after], least_size)))
+
+
+def by_heads(nodes: list[Node], least_size: int = 0) -> Rule:
     large = [node for node in nodes if node.type.is_matrix and prod(node.type.shape) >= least_size]
     headed = dependents(nodes, {node for node in large if node.op == "block_diagonal"}.__contains__)
     gradients = {node for node in nodes if node.op == "diagonal_blocks" and node.args[0] in large}
@@ -48,7 +51,7 @@ def separate_heads(program: Program, least_size: int = 0) -> Program:
             return node.graph.node("outer_heads", args[0].args, node.type, node.attrs)
         return None
 
-    return restack_outers(rewritten_around(program, rule))
+    return rule
 
 
 def _home(block: Node) -> Node:
