@@ -5,6 +5,25 @@ _OPTIONS = ["", ", use_peepholes = true", ", activation = relu", ", recurrent_dr
 
 EXTRA_CELLS = [*(f"{name}({{}})" for name in _NAMES), "slstm({}, heads = 4)"]
 LSTM_OPTIONS = [f"lstm({{}}{option})" for option in _OPTIONS]
+HEADED = ["slstm({}, heads = 8)", "rg_lru({}, heads = 8)"]
+CELLS = """
+cell qrnn(n) {  # its token shift takes a second loop
+  state c: n, before: input
+  z, f, o = split(linear(x, before, num_units = 3 * n, name = gates))
+  c' = sigmoid(f) * c + (1 - sigmoid(f)) * tanh(z)
+  before' = x
+  output sigmoid(o) * c'
+}
+cell rg_lru(n, heads) {  # De et al., "Griffin": its gates have heads, and see only the input
+  state h: n
+  param decay: [n] = uniform(1)
+  r = sigmoid(linear(x, heads = heads))
+  i = sigmoid(linear(x, heads = heads))
+  a = exp(-8 * softplus(decay) * r)
+  h' = a * h + sqrt(1 - a * a) * i * x
+  output h'
+}
+"""
 
 
 def title(call: str) -> str:

@@ -1,6 +1,7 @@
 """Time rnnc on the CPU in float32, through its public API, beside its peers. Prints Markdown tables.
 
-pip install ".[bench]" && python benchmarks/cpu.py [inference ragged training steps custom cells features compiling]
+pip install ".[bench]"
+python benchmarks/cpu.py [inference ragged training steps custom cells heads features compiling]
 """
 
 import argparse
@@ -18,7 +19,7 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
-from cells import EXTRA_CELLS, LSTM_OPTIONS, title
+from cells import EXTRA_CELLS, HEADED, LSTM_OPTIONS, title
 from cpu_peers import CONTENDERS, Row
 
 from rnnc.backends.cpu import machine as machines
@@ -29,6 +30,7 @@ from rnnc.bench.timing import microseconds
 CPU = torch.device("cpu")
 SMALL = [(1, 2048, 1, 32), (1, 100, 128, 128), (8, 100, 64, 64), (1, 100, 512, 512)]
 LARGE = [(32, 100, 128, 128), (32, 100, 256, 256), (64, 50, 512, 512)]
+WIDE = [(8, 64, 1024, 1024), (16, 1, 2048, 2048)]
 OPTIONAL = {"ONNX Runtime": "onnxruntime", "OpenVINO": "openvino"}
 AVX2 = {"ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
 """What holds torch and OpenVINO to AVX2. ONNX Runtime has no such switch."""
@@ -72,6 +74,10 @@ def suites(rng: random.Random) -> dict[str, tuple[list[Row], list[str]]]:
         ),
         "custom": (both([Row("cifg({})", *shape) for shape in [*SMALL, *LARGE[:2]]]), ["rnnc", "eager loop"]),
         "cells": (both([Row(call, *LARGE[0]) for call in EXTRA_CELLS]), ["rnnc", "eager loop", "compiled cell"]),
+        "heads": (
+            both([Row(call, *shape) for call in HEADED for shape in WIDE]),
+            ["rnnc", "eager loop", "compiled cell"],
+        ),
         "features": (both(features), ["rnnc"]),
     }
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from cells import CELLS
 from torch import nn
 
 import rnnc
@@ -16,7 +17,7 @@ from rnnc.bench.compare import error_against_float64, inference_call, outputs_of
 from rnnc.bench.peers import eager_loop
 from rnnc.bench.timing import Call
 
-CUSTOM = (Path(__file__).parent.parent / "specs" / "custom_cell.rnn").read_text()
+CUSTOM = CELLS + (Path(__file__).parent.parent / "specs" / "custom_cell.rnn").read_text()
 CALLS = {"lstm": "basic_lstm({})", "gru": "gru({}, reset_after = true)"}
 
 

@@ -23,7 +23,7 @@ from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 import torch
-from cells import EXTRA_CELLS, LSTM_OPTIONS, title
+from cells import CELLS, EXTRA_CELLS, HEADED, LSTM_OPTIONS, title
 from matplotlib.figure import Figure
 from torch import nn
 
@@ -37,15 +37,6 @@ SPAWN = multiprocessing.get_context("spawn")
 SHAPES = [(16, 64), (32, 128), (1, 256), (64, 256), (32, 512), (256, 512), (16, 1024), (64, 1024)]
 TOLERANCES = {torch.float16: 5e-3, torch.bfloat16: 4e-2, torch.float32: 5e-3}
 CALLS = {"LSTM": "lstm({}{})", "GRU": "gru({}, reset_after = true{})"}
-QRNN = """
-cell qrnn(n) {  # its token shift takes a second loop
-  state c: n, before: input
-  z, f, o = split(linear(x, before, num_units = 3 * n, name = gates))
-  c' = sigmoid(f) * c + (1 - sigmoid(f)) * tanh(z)
-  before' = x
-  output sigmoid(o) * c'
-}
-"""
 
 
 @dataclass(frozen=True)
@@ -74,7 +65,7 @@ class Row:
         )
         layer = f"bidirectional(merge = concat) {{ {layer} }}" if self.extra == "ragged" else layer
         spec = f"model M {{ input {self.features or self.width} time_major repeat({self.layers}) {{ {layer} }} }}"
-        return rnnc.compile(QRNN + spec, backend=backend).to(DEVICE, self.dtype)
+        return rnnc.compile(CELLS + spec, backend=backend).to(DEVICE, self.dtype)
 
     def builtin(self, library: object) -> nn.Module:
         options = {"bidirectional": self.extra == "ragged"} | (
@@ -102,6 +93,7 @@ def suites(rng: random.Random) -> dict[str, list[Row]]:
         "cells": [Row(call, 32, 512, peer="compiled cell") for call in EXTRA_CELLS],
         "features": [
             *(Row(call, 32, 512) for call in [*LSTM_OPTIONS, "gru({})", "qrnn({})", *EXTRA_CELLS]),
+            *(Row(call, 32, 2048) for call in HEADED),
             *(Row("LSTM", 32, 512, extra=extra) for extra in ("lengths", "reset", "all_states")),
             *(Row("LSTM", 32, width, torch.float32, extra="autocast") for width in (128, 512)),
         ],
