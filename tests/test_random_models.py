@@ -51,6 +51,7 @@ def test_values_and_gradients(number, backend, tight_device, persistent, threads
         monkeypatch.setattr(native, "_FEW", rng.choice([0, 0, 100]))
         monkeypatch.setattr(separate_products, "LEAST_SIZE", rng.choice([0, 0, 10**9]))
         monkeypatch.setattr(emit_bundle, "LEAST_HEADED", rng.choice([0, 10**9]))
+        monkeypatch.setattr(sys.modules["rnnc.passes.accumulate_totals"], "LARGE_MATRIX", rng.choice([0, 10**9]))
         monkeypatch.setattr(split_loops, "LEAST_WEIGHTS", rng.choice([1, 1, 1000]))
         threads(rng.choice([1, 2, 3]) if backend.name == "cpu" else 1)
         note(spec := random_spec(rng))
