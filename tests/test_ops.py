@@ -60,7 +60,17 @@ def test_derivative_matches_finite_differences(name):
 
 def test_only_comparisons_and_the_ops_of_later_passes_lack_a_derivative():
     lacking = {name for name, op in OPS.items() if not op.vjp}
-    assert lacking == {"less", "total", "outer", "outers", "diagonal_blocks", "bundle", "item"}
+    assert lacking == {
+        "less",
+        "total",
+        "outer",
+        "outers",
+        "diagonal_blocks",
+        "matmul_heads",
+        "outer_heads",
+        "bundle",
+        "item",
+    }
 
 
 EXPECTED = {
