@@ -1,6 +1,7 @@
 """The planner, and the binaries that its plans compile to. This file is also the process that builds them."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -79,6 +80,7 @@ BUILDS = [
     ("basic_lstm(256)", 64, "bfloat16", "cuda:90", False),
     ("basic_lstm(512)", 256, "bfloat16", "cuda:90", False),
     ("basic_lstm(2048)", 64, "bfloat16", "cuda:90", False),
+    ("basic_lstm(512)", 64, "bfloat16", "cuda:80", False),
     ("basic_lstm(650)", 20, "float32", "cuda:80", False),
     ("gru(37, activation = gelu)", 3, "float32", "cuda:80", True),
     ("gru(300, activation = softplus, reset_after = true)", 9, "float32", "cuda:90", True),
@@ -96,6 +98,17 @@ def test_kernels_build_for_real_gpus_within_their_resources():
     for case, registers, spilled, shared, estimate in json.loads(run_python(__file__)):
         assert registers > 0 and spilled <= 256, case
         assert shared <= estimate <= TARGETS[case[3]].shared_bytes, case
+
+
+@pytest.mark.gpu
+def test_a_loop_that_has_to_spill_uses_all_its_registers(tmp_path):
+    from support import run_python
+
+    (spec := tmp_path / "m.rnn").write_text("model M { input 8 basic_lstm(256) }")
+    options = ["--target", "cuda:80", "--batch", "256", "--dtype", "bfloat16", "--training"]
+    printed = run_python("-c", "from rnnc.cli import main; main()", "compile", spec, *options)
+    ((registers, spilled),) = re.findall(r"_backward.py: .* (\d+) registers, (\d+) bytes spilled", printed)
+    assert registers == "255" or spilled == "0"
 
 
 if __name__ == "__main__":

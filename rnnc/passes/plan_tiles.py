@@ -77,7 +77,7 @@ def _place_weights(loop: GateLoop, plan: LoopPlan, device: Device, arithmetic: A
     widest = max((plan.columns(node) for node in loop.products), default=plan.blocks[0][1])
     weights = sum(plan.columns(node) * len(node.args) * node.args[0].type.width for node in loop.products)
     is_one_wgmma = widest == 64 and plan.rows in (16, 32) and weights * arithmetic.bytes <= 128 * KB
-    if is_one_wgmma or (widest <= 32 and plan.rows * widest < 256):
+    if (is_one_wgmma and device.capability >= 90) or (widest <= 32 and plan.rows * widest < 256):
         plan = replace(plan, warps=4)
     for products in _placements(loop, plan, device, arithmetic):
         placed = replace(plan, products=tuple(products))

@@ -51,7 +51,10 @@ class Kernel:
         return max(layout.spare_bytes for layout in self.layouts)
 
     def options(self, together: bool) -> dict[str, int]:
+        # Where ptxas cannot avoid a spill, it may cut down to 32 registers, to fit in more programs than there are.
+        registers = {"maxnreg": 255} if self.exchanges and not self.is_gluon else {}
         return {
+            **registers,
             "num_warps": self.warps,
             "num_stages": 1,
             "launch_cooperative_grid": together and self.exchanges > 0 and not self.peers,
