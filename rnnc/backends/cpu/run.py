@@ -21,7 +21,7 @@ from rnnc.backends.runner import Packed, kept
 from rnnc.backends.torch.run import host
 from rnnc.errors import BackendError
 from rnnc.ir.step import Program, is_saved
-from rnnc.passes.hoist import around
+from rnnc.passes.hoist import rewired
 from rnnc.passes.keep_input_products import keep_input_products
 from rnnc.passes.launch import Launch
 from rnnc.passes.plan import ceil_div
@@ -59,11 +59,8 @@ class NativeLoop:
     def __init__(self, program: Program, reverse: bool, time_major: bool, machine: Machine) -> None:
         self.machine, self._reverse, self._time_major = machine, reverse, time_major
         self.layout = layout = Layout(split_gates(keep_input_products(program)), machine)
-        loop = replace(layout.loop.source, reads=tuple(layout.inputs), body=())
-        outside = around(loop, program.results, program.wide)
-        # It takes the launch's inputs, even a matrix whose product no gate turned out to use.
-        leaves = (leaf for leaf in program.inputs.values() if leaf.op != "state")
-        self.host_program = replace(outside, before=(*leaves, *outside.before))
+        loop = replace(layout.loop.source, body=())
+        self.host_program = rewired(replace(program, loop=loop), layout.inputs, program.results)
         self.write_widths = [write.value.type.width for write in loop.writes]
         public = {node for key, node in program.results.items() if not is_saved(key)}
         self._makers = [(fresh if write.value in public else recycled, write.value.type.width) for write in loop.writes]

@@ -52,9 +52,8 @@ def batched(left: Tensor, right: Tensor, out: Tensor) -> Tensor:
     if max(rows, depth) >= 2**31:
         raise BackendError("cuBLAS takes fewer than 2^31 rows times steps")
     (a, a_operation, a_distance), (b, b_operation, b_distance) = _operand(right), _operand(left)
-    status = _gemm(
-        bool(count)
-    )(
+    gemm = _gemm(is_batch := bool(count))
+    status = gemm(
         torch.cuda.current_blas_handle(),  # for the current device and stream
         *(a_operation, b_operation, columns, rows, depth),
         *(_ONE, a.data_ptr(), _FLOAT32, a_distance, *a.stride()[:-2]),
@@ -63,7 +62,7 @@ def batched(left: Tensor, right: Tensor, out: Tensor) -> Tensor:
         *(*count, _FAST_TF32, _DEFAULT_ALGORITHM),
     )
     if status:
-        raise BackendError(f"{_NAMES[bool(count)]} failed with status {status}")
+        raise BackendError(f"{_NAMES[is_batch]} failed with status {status}")
     return out
 
 
