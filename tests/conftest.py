@@ -120,6 +120,7 @@ def threads(monkeypatch):
     """Sets the count of threads, among which the native CPU code shares any amount of work."""
     monkeypatch.setattr(native, "_WORK_TO_FORK", 1)
     monkeypatch.setattr(native, "_WORK_TO_MEET", 1)
+    monkeypatch.setattr("rnnc.backends.cpu.bundle._WORK_PER_THREAD", 1)
     compiled.cache_clear()
     yield torch.set_num_threads
     torch.set_num_threads(1)

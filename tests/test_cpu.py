@@ -1,4 +1,4 @@
-"""The native CPU backend's forms: threads, vector widths and its own matrix product."""
+"""The native CPU backend's forms: threads, packing, memory and vector widths."""
 
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -10,12 +10,10 @@ import torch
 from support import assert_matches_float64, assert_near, exact_copy, gradients
 
 import rnnc
-from rnnc.backends.cpu import buffers, emit, machine, matmul, run
+from rnnc.backends.cpu import buffers, emit, emit_bundle, machine, run
 from rnnc.backends.cpu.functions import FUNCTIONS
 from rnnc.ir.ops import OPS
 from rnnc.listing import Listing, Setting
-from rnnc.passes import separate_products
-from rnnc.runtime.recurrence import compiled
 
 AVX2 = machine.machine_for("x86_64-unknown-linux-gnu", "haswell", "+avx2,+fma")
 AVX512 = machine.machine_for(AVX2.triple, "skylake-avx512", "+avx512f,+avx512vl,+avx512bw")
@@ -27,12 +25,6 @@ cell heads {  # blocks that are not square, two operands, and two counts of head
   a' = linear(wide, num_units = 64, heads = 2)
   b' = linear(wide, num_units = 64, heads = 4)
   output a' * b'
-}
-cell gated(n, heads, other) {
-  state h: n
-  a = sigmoid(linear(x, h, heads = heads))
-  h' = a * h + (1 - a) * linear(x, heads = other, name = new)
-  output linear(h', heads = heads, name = out)
 }
 """
 
@@ -68,39 +60,6 @@ def test_packed_and_unpacked_weights(body, batch, count, few, threads, monkeypat
     monkeypatch.setattr(run, "_FEW", few)
     threads(count)
     assert_matches_float64(make(body), batch, 3, 1e-5)
-
-
-@pytest.mark.parametrize("body", ["slstm(64, heads = 2)", "dense(64) gated(64, 2, 2)"])
-def test_training_never_spreads_heads_into_a_whole_matrix(body):
-    model, x = make(body), torch.randn(2, 3, 5, requires_grad=True)
-    with torch.autograd.profiler.profile() as profile:
-        gradients(model(x), [x, *model.parameters()])
-    assert not {"aten::diag_embed", "aten::diagonal"} & {event.name for event in profile.function_events}
-
-
-@pytest.mark.parametrize("own_products", [False, True])
-@pytest.mark.parametrize("heads", ["2, 2", "4, 1", "16, 32"])  # the last are narrower than a vector
-def test_heads_around_the_loop(heads, own_products, monkeypatch):
-    monkeypatch.setattr(matmul, "_is_worth_it", lambda *sizes: own_products)
-    assert_matches_float64(make(f"dense(64) gated(64, {heads})"), 2, 20, 1e-5)
-
-
-@pytest.mark.parametrize("body", ["gru(40, reset_after = true)", "bidirectional { gru(21) }", "heads"])
-@pytest.mark.parametrize("own_products", [False, True])
-def test_a_product_for_each_matrix(body, own_products, monkeypatch):
-    monkeypatch.setattr(separate_products, "LEAST_SIZE", 0)
-    monkeypatch.setattr(matmul, "_is_worth_it", lambda *sizes: own_products)
-    compiled.cache_clear()
-    assert_matches_float64(make(body), 2, 3, 1e-5)
-
-
-def test_a_short_call_copies_no_large_weights_or_gradients():
-    model = rnnc.compile("model M { input 256 gru(256, reset_after = true) }")
-    y = model(x := torch.randn(2, 3, 256, requires_grad=True))[0]
-    with torch.autograd.profiler.profile() as profile:
-        torch.autograd.grad(y, [x, *model.parameters()], torch.ones_like(y))
-    names = {event.name for event in profile.function_events}
-    assert "_FunctionBackward" in names and names.isdisjoint(["aten::cat", "aten::copy_"])
 
 
 def test_memory_is_recycled_only_when_nothing_holds_it(monkeypatch):
@@ -172,11 +131,8 @@ def test_other_vector_widths(body, lanes, threads, monkeypatch):
     forced = machine.Machine("AVX2", AVX2.triple, AVX2.cpu, AVX2.features, lanes, 16 if lanes == 8 else 32)
     monkeypatch.setattr(machine, "host", lambda: forced)
     threads(2)
-    for batch, length in [(1, 9), (5, 3), (11, 9)]:
+    for batch, length in [(1, 9), (2, 2), (5, 3), (11, 9)]:
         assert "AVX2" in assert_matches_float64(make(body), batch, length, 1e-5)
-    left = torch.randn(130, 270)
-    for right in (torch.randn(150, 270).t(), torch.randn(270, 150)):
-        assert_near(matmul.matmul(left, right), left.double() @ right.double(), 1e-6)
 
 
 def loop_texts(body, processor, form):
@@ -193,7 +149,8 @@ def assembly(module, processor):
 
 @pytest.mark.parametrize("packs", [False, True])
 def test_compiles_for_arm(packs):
-    for text in loop_texts("layer_norm_lstm(37, recurrent_dropout = 0.1)", NEON, emit.Form(packs=packs)):
+    texts = loop_texts("layer_norm_lstm(37, recurrent_dropout = 0.1)", NEON, emit.Form(packs=packs))
+    for text in (*texts, emit_bundle.module_text(NEON, frozenset([1]), not packs, True)):
         assert "fmla" in "".join(assembly(module, NEON) for module in text.modules())
 
 
@@ -205,22 +162,12 @@ def test_register_tiles_do_not_spill(processor):
     texts = loop_texts("basic_lstm(64) gru(48, reset_after = true)", processor, emit.Form())
     modules = {name: routine.own for text in texts for name, routine in text.routines if name.startswith("product")}
     assert {"product.3", "product.4"} <= modules.keys()
-    for module in [*modules.values(), *(matmul.module_text(processor, vectors, True).own for vectors in (3, 4))]:
+    around = emit_bundle.module_text(processor, frozenset([3, 4]), False, True).routines
+    for module in [*modules.values(), *(routine.own for _, routine in around)]:
         blocks = re.split(r"^(?:\.LBB|# %bb|// %bb)", assembly(module, processor), flags=re.MULTILINE)
         sums = [block for block in blocks if re.search("vfmadd|fmla", block)]
         assert sums
         assert not [block for block in sums if re.search(r"\b(16|32|64)-byte (Folded )?Spill", block)]
-
-
-@pytest.mark.parametrize("rows, depth, columns", [(8, 9000, 16), (700, 129, 17), (97, 30, 1100), (200, 257, 65)])
-@pytest.mark.parametrize("count", [1, 3])
-def test_matrix_products(rows, depth, columns, count, threads):
-    threads(count)
-    left, right = torch.randn(rows, depth + 3)[:, 3:], torch.randn(depth, columns)
-    want = left.double() @ right.double()
-    assert_near(matmul.matmul(left, right), want, 1e-6)
-    assert_near(matmul.matmul(left, right.t().contiguous().t()), want, 1e-6)
-    assert_near(matmul.outer(left.t().contiguous(), right, left), want, 1e-6)
 
 
 def test_every_pointwise_op_has_native_code():

@@ -44,6 +44,17 @@ class Block(NamedTuple):
     diagonal: Diagonal | None = None
     """With this, the tensor holds only the heads, each moved up to the first rows."""
 
+    @property
+    def head_shift(self) -> int:
+        """How much further each head has been moved than the one before."""
+        rows = int(self.strides[0] == 1)  # the axis of the tensor's own rows
+        return self.diagonal.head[rows] * self.strides[rows] if self.diagonal else 0
+
+    @property
+    def transposed(self) -> Block:
+        diagonal = self.diagonal and Diagonal(self.diagonal.start[::-1], self.diagonal.head[::-1])
+        return self._replace(strides=self.strides[::-1], diagonal=diagonal)
+
 
 class Term(NamedTuple):
     """The product of two blocks, or the sum of one's rows."""
@@ -95,19 +106,20 @@ class _Piece(NamedTuple):
         return pair[::-1] if self.transposed else pair
 
 
-def bundle_products(programs: Iterable[Program], joins: bool, sums: bool) -> tuple[list[Program], list[Bundle]]:
+def bundle_products(programs: Iterable[Program], copies: bool, sums: bool) -> tuple[list[Program], list[Bundle]]:
     """For the host, whose `bundle` ops index the list.
 
-    Without `joins`, PyTorch joins the loop's weights, and without `sums` it makes the products and totals.
+    Without `copies`, PyTorch makes what is not all products and totals, such as the loop's joined weights.
+    Without `sums` it makes the products and totals.
     """
     bundles: list[Bundle] = []
     programs = programs if sums else map(merge_totals, programs)
-    return [_Bundler(program, joins, sums, bundles).program() for program in programs], bundles
+    return [_Bundler(program, copies, sums, bundles).program() for program in programs], bundles
 
 
 class _Bundler:
-    def __init__(self, program: Program, joins: bool, sums: bool, bundles: list[Bundle]) -> None:
-        self.source, self.joins, self.sums, self.bundles = program, joins, sums, bundles
+    def __init__(self, program: Program, copies: bool, sums: bool, bundles: list[Bundle]) -> None:
+        self.source, self.copies, self.sums, self.bundles = program, copies, sums, bundles
         self.reads, self.results = list(program.loop.reads), dict(program.results)
         self.written = {write.value for write in program.loop.writes}
         self.wide = {write.value for write in program.loop.writes if write.wide}
@@ -125,14 +137,19 @@ class _Bundler:
 
     def _is_work(self, node: Node) -> bool:
         is_join = node.op in ("concat", "block_diagonal", "diagonal_blocks") and not node.type.per_row
-        return self._is_sum(node) or (self.joins and is_join and node not in self.written)
+        return self._is_sum(node) or (is_join and node not in self.written and self._can_make(node))
+
+    def _can_make(self, node: Node) -> bool:
+        return self.copies or all(
+            self._is_sum(piece.node) for piece in self._pieces(_Piece(node, _ORIGIN, _size(node)))
+        )
 
     def _ready(self, reads: list[Node], results: dict[str, Node]) -> dict[Node | str, Node]:
         """What has to become a tensor, and needs nothing else that a bundle will make. A key stands for a result."""
         targets: dict[Node | str, Node] = {
             key: node
             for key, node in results.items()
-            if not node.type.per_row and (node.op in _VIEWS or self._is_work(node))
+            if not node.type.per_row and ((node.op in _VIEWS and self._can_make(node)) or self._is_work(node))
         }
         pending = [*reads, *(node for key, node in results.items() if key not in targets)]
         pending += [operand for node in targets.values() for operand in self._operands(node)]
@@ -270,9 +287,7 @@ def _head(node: Node, heads: int) -> Pair:
 
 
 def _block(tensor: int, node: Node, start: Pair, transposed: bool, diagonal: Diagonal | None) -> Block:
-    def turned(pair: Pair) -> Pair:
-        return pair[::-1] if transposed else pair
-
     if diagonal:
-        diagonal = Diagonal(turned((diagonal.start[0] + start[0], diagonal.start[1] + start[1])), turned(diagonal.head))
-    return Block(tensor, start[0] * node.type.width + start[1], turned((node.type.width, 1)), diagonal)
+        diagonal = diagonal._replace(start=(diagonal.start[0] + start[0], diagonal.start[1] + start[1]))
+    block = Block(tensor, start[0] * node.type.width + start[1], (node.type.width, 1), diagonal)
+    return block.transposed if transposed else block

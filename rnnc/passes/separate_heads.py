@@ -12,7 +12,6 @@ from math import prod
 from rnnc.ir.graph import COLUMNS, ROWS, Node, Rule, concat, dependents, locate, spans
 from rnnc.ir.step import Program
 from rnnc.passes.hoist import rewritten_around
-from rnnc.passes.separate_products import sliced_outer
 from rnnc.passes.stack_outers import restack_outers
 
 
@@ -46,7 +45,8 @@ def by_heads(nodes: list[Node], least_size: int = 0) -> Rule:
         if node.op == "matmul" and node.type.per_row and args[1] in headed:
             return product(args[0], args[1], False)
         if node.op == "slice" and args[0].op == "outer" and _home(node) in cut:
-            return sliced_outer(args[0], *node.attrs)
+            (left, right), (axis, *span) = args[0].args, node.attrs
+            return left.view(*span).outer(right) if axis == ROWS else left.outer(right.view(*span))
         if node in gradients and args[0].op == "outer":
             return node.graph.node("outer_heads", args[0].args, node.type, node.attrs)
         return None

@@ -25,8 +25,12 @@ def _head(code: Code, product: Product, words: Arguments, job: Job, head: Value)
                 results=job.results.at(gate * product.padded),
             )
             matrix = words.pointer(source.matrix).at(head * source.head_step + source.offset)
-            routine = _along_lines if source.transposed else _across_lines
-            code.call_routine(routine, [], *own, matrix, source.stride, product.depth, int(operand > 0))
+            multiply_unpacked(code, source.transposed, own, matrix, source.stride, product.depth, int(operand > 0))
+
+
+def multiply_unpacked(code: Code, transposed: bool, job: Job, *arguments: Value | int) -> None:
+    """The arguments: the matrix, its stride, the depth, and whether to add. Results are stored as whole vectors."""
+    code.call_routine(_along_lines if transposed else _across_lines, [], *job, *arguments)
 
 
 def _across_lines(code: Code) -> None:

@@ -14,19 +14,20 @@ from torch import Tensor
 
 from rnnc.backends.cpu import machine as machines
 from rnnc.backends.cpu.buffers import empty_strided, fresh, recycled
+from rnnc.backends.cpu.bundle import NativeBundle
 from rnnc.backends.cpu.emit import Form, module_text
 from rnnc.backends.cpu.layout import SIZES, Layout
 from rnnc.backends.cpu.machine import Machine, Native, compile_function, has_thread_pool
 from rnnc.backends.runner import Packed, kept
+from rnnc.backends.torch.emit import SUPPORT
 from rnnc.backends.torch.run import host
 from rnnc.errors import BackendError
 from rnnc.ir.step import Program, is_saved
+from rnnc.passes.bundle_products import bundle_products
 from rnnc.passes.hoist import rewired
 from rnnc.passes.keep_input_products import keep_input_products
 from rnnc.passes.launch import Launch
 from rnnc.passes.plan import ceil_div
-from rnnc.passes.separate_heads import separate_heads
-from rnnc.passes.separate_products import separate_products
 from rnnc.passes.split_gates import split_gates
 
 _BLOCK = 64
@@ -35,8 +36,6 @@ _AHEAD = 48
 """Rows times steps in one early product: enough to be worth a pass over its weights."""
 _FEW = 32
 """The most rows times steps in a call that is faster without packing its weights."""
-_SHORT = 128
-"""The most in a call that is faster with a product for each matrix than with copies of the matrices."""
 _MOST_FROM_MALLOC = 1 << 22
 """Floats of packed weights. More are recycled, since faulting in their pages can take longer than the call."""
 _WORK_TO_FORK = 1 << 19
@@ -139,15 +138,12 @@ class CpuRunner:
         self.loops = [
             NativeLoop(p, r, launch.time_major, machine) for p, r in zip(launch.programs, launch.reverse, strict=True)
         ]
-        programs = tuple(separate_heads(loop.host_program) for loop in self.loops)
-        self._long, self._short = (
-            host(replace(launch, programs=way), self._loops, False, "rnnc.backends.cpu.matmul")
-            for way in (programs, tuple(map(separate_products, programs)))
-        )
+        programs, bundles = bundle_products((loop.host_program for loop in self.loops), copies=False, sums=True)
+        natives = [NativeBundle(bundle, machine, launch.time_axis) for bundle in bundles]
+        self._run = host(replace(launch, programs=tuple(programs)), self._loops, False, SUPPORT, natives)
 
     def __call__(self, like: Tensor, packed: Packed, *inputs: Tensor | None) -> Sequence[Tensor]:
-        first, second = like.shape[:2]
-        return (self._short if first * second <= _SHORT else self._long)(like, packed, *inputs)
+        return self._run(like, packed, *inputs)
 
     def describe(self, like: Tensor, frozen: bool) -> list[str]:
         batch, length = like.shape[1 - self._time_axis], like.shape[self._time_axis]

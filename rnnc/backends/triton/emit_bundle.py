@@ -136,9 +136,7 @@ def _emit(hint: str, bundle: Bundle, arithmetic: Arithmetic) -> BundleKernel:
 def _matrix(block: Block, tensors: Sequence[str]) -> str:
     form: tuple[int, ...] = block.strides
     if block.diagonal:
-        start, head = block.diagonal
-        rows = int(block.strides[0] == 1)  # the axis of the tensor's own rows
-        form += (*start, *head, head[rows] * block.strides[rows])
+        form += (*block.diagonal.start, *block.diagonal.head, block.head_shift)
     return f"{tensors[block.tensor]}{f' + {block.offset}' * (block.offset > 0)}, {form}"
 
 
