@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from rnnc.backends.source import indent
-from rnnc.backends.triton.emit import Choice, Kernel, kernel_for
+from rnnc.backends.triton.emit import Choice, Kernel, kernel_for, sweep_kernels
 from rnnc.backends.triton.emit_bundle import BundleKernel, bundled
 from rnnc.ir.network import Network, Scan
 from rnnc.ir.printer import format_program
@@ -64,10 +64,15 @@ class Listing:
             return error
 
     def kernels(self) -> dict[str, Kernel | BundleKernel]:
-        """The distinct kernels, by file name: the loops, and then the bundles around them."""
+        """The distinct kernels, by file name: the loops, and then the sweeps and bundles around them."""
         loops = {entry.launch: entry.kernel for entry in self.entries if isinstance(entry.kernel, Kernel)}
         ways = [way for launch in loops for way in bundled(launch, self.setting.arithmetic)]
-        kernels: list[Kernel | BundleKernel] = [*loops.values(), *(kernel for way in ways for kernel in way.kernels)]
+        sweeps = [kernel for launch in loops for kernel in sweep_kernels(launch, self.setting.arithmetic)]
+        kernels: list[Kernel | BundleKernel] = [
+            *loops.values(),
+            *sweeps,
+            *(kernel for way in ways for kernel in way.kernels),
+        ]
         distinct = {kernel.source: kernel for kernel in kernels}
         return {f"{number}_{kernel.name}.py": kernel for number, kernel in enumerate(distinct.values())}
 

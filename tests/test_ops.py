@@ -68,6 +68,7 @@ def test_only_comparisons_and_the_ops_of_later_passes_lack_a_derivative():
         "diagonal_blocks",
         "matmul_heads",
         "outer_heads",
+        "sweep",
         "bundle",
         "item",
     }

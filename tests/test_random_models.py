@@ -16,7 +16,7 @@ from support import ROOT, exact_copy, gradients, is_interpreted, leaves, random_
 import rnnc
 from rnnc.backends.cpu import run as native
 from rnnc.backends.triton import emit_bundle
-from rnnc.passes import plan_cost, split_loops
+from rnnc.passes import plan_cost, split_loops, sweep_rows
 from rnnc.runtime.recurrence import compiled
 
 PROGRAMS = int(os.environ.get("RNNC_PROGRAMS", 20))
@@ -49,6 +49,7 @@ def test_values_and_gradients(number, backend, tight_device, persistent, threads
         # A negative price makes the planner share even these narrow cells among programs.
         monkeypatch.setattr(plan_cost, "_PER_PART", rng.choice([per_part, -1, -1]))
         monkeypatch.setattr(native, "_FEW", rng.choice([0, 0, 100]))
+        monkeypatch.setattr(sweep_rows, "LEAST_OPS", rng.choice([1, 2, 2, 5]))
         monkeypatch.setattr(emit_bundle, "LEAST_HEADED", rng.choice([0, 10**9]))
         monkeypatch.setattr(sys.modules["rnnc.passes.accumulate_totals"], "LARGE_MATRIX", rng.choice([0, 10**9]))
         monkeypatch.setattr(split_loops, "LEAST_WEIGHTS", rng.choice([1, 1, 1000]))

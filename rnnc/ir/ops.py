@@ -128,10 +128,10 @@ _TABLE = [
     Op("total", "torch.sum(torch.flatten({0}, 0, -2), 0)", collective=True),
     Op("outer", "outer({0}, {1}, like)", collective=True),
     Op("outers", lambda node: f"outers(outer, like, {_places(node)})", collective=True),
-    # Only the host's side of a program holds these two.
+    # Only the host's side of a program holds these.
     Op("matmul_heads", lambda node: f"matmul_heads(batched, {{0}}, {{1}}, {node.attrs[0]}, {node.attrs[1]})"),
     Op("outer_heads", lambda node: f"outer_heads(batched, like, {node.attrs[0]}, {_places(node)})"),
-    # Only the host's side of a GPU program holds these two.
+    Op("sweep", lambda node: f"sweeps[{node.attrs[0]}](like, None, {_places(node)})"),
     Op("bundle", lambda node: f"bundles[{node.attrs[0]}](like, {_places(node)})"),
     Op("item", lambda node: f"{{0}}[{node.attrs[0]}]"),
 ]

@@ -181,7 +181,7 @@ class _Bundler:
         items = {key: graph.node("item", (made,), node.type, (n,)) for n, (key, node) in enumerate(targets.items())}
 
         def stops(node: Node) -> bool:
-            return node in items or node in self.written or node.op == "item"
+            return node in items or node in self.written or node.op == "bundle"
 
         roots = [*self.reads, *self.results.values()]
         new = rewrite(roots, graph, lambda node, args: items.get(node, node) if stops(node) else None, stops)

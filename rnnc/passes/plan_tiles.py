@@ -17,6 +17,8 @@ _MAX_WEIGHTS = 1 << 29
 _THREADS_TO_FILL = 512
 """For each processor. With fewer independent units than this, a loop without products only waits for memory."""
 _SCAN_STEPS, _SCAN_UNITS = 64, 16
+_SWEEP_UNITS = 1024
+"""For four warps: each thread loads 16 bytes of a 16-bit gate."""
 
 
 def plan_launch(
@@ -49,6 +51,14 @@ def _plan_loop(loop: GateLoop, batch: int, device: Device, arithmetic: Arithmeti
     if not ranked:
         raise Unplannable(f"a step does not fit the memory on the chip of {device.name}", loop.phases[0][0].span)
     return ranked[min(rank, len(ranked) - 1)][1]
+
+
+def plan_sweep(loop: GateLoop) -> LoopPlan:
+    """A sum takes its whole row in one program."""
+    parts = 1 if loop.has_sums else ceil_div(loop.widths[0], _SWEEP_UNITS)
+    blocks = _blocks(loop, parts, 1)
+    units = max(blocks[0][1], _SWEEP_UNITS)
+    return LoopPlan(units // blocks[0][1], parts, blocks, min(16, 4 * units // _SWEEP_UNITS), 0)
 
 
 def _blocks(loop: GateLoop, parts: int, least: int) -> tuple[tuple[int, int], ...]:

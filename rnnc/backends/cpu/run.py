@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from itertools import islice
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,6 +28,7 @@ from rnnc.passes.keep_input_products import keep_input_products
 from rnnc.passes.launch import Launch
 from rnnc.passes.plan import ceil_div
 from rnnc.passes.split_gates import split_gates
+from rnnc.passes.sweep_rows import sweep_rows
 
 _BLOCK = 64
 """The most rows that go through the sequence together. More would push their records out of the cache."""
@@ -101,10 +101,12 @@ class NativeLoop:
         room = recycled(1, 1, self.layout.packed.size)
         return native(words + struct.pack("q", room.data_ptr()))
 
-    def __call__(self, like: Tensor, inputs: Sequence[Any], frozen: Packed) -> list[Tensor]:
+    def __call__(self, like: Tensor, frozen: Packed, *given: Tensor | None) -> list[Tensor]:
         first, second = like.shape[:2]
         batch, length = (second, first) if self._time_major else (first, second)
-        inputs = [None if tensor is None else tensor.contiguous() for tensor in inputs]
+        if not self.state_widths:  # a sweep, whose steps are independent too
+            batch, length = first * second, 1
+        inputs = [None if tensor is None else tensor.contiguous() for tensor in given]
         packed = None if frozen is None else kept(frozen, self, lambda _: self.pack(inputs), like)
         outputs = [make(first, second, width) for make, width in self._makers]
         outputs += [empty_strided((batch, width), (width, 1), torch.float32) for width in self.state_widths]
@@ -138,9 +140,13 @@ class CpuRunner:
         self.loops = [
             NativeLoop(p, r, launch.time_major, machine) for p, r in zip(launch.programs, launch.reverse, strict=True)
         ]
-        programs, bundles = bundle_products((loop.host_program for loop in self.loops), copies=False, sums=True)
-        natives = [NativeBundle(bundle, machine, launch.time_axis) for bundle in bundles]
-        self._run = host(replace(launch, programs=tuple(programs)), self._loops, False, SUPPORT, natives)
+        launch, sweeps = sweep_rows(replace(launch, programs=tuple(loop.host_program for loop in self.loops)))
+        programs, bundles = bundle_products(launch.programs, copies=False, sums=True)
+        self._run = host(
+            *(replace(launch, programs=tuple(programs)), self._loops, False, SUPPORT),
+            [NativeBundle(bundle, machine, launch.time_axis) for bundle in bundles],
+            [NativeLoop(sweep.programs[0], False, False, machine) for sweep in sweeps],
+        )
 
     def __call__(self, like: Tensor, packed: Packed, *inputs: Tensor | None) -> Sequence[Tensor]:
         return self._run(like, packed, *inputs)
@@ -151,7 +157,7 @@ class CpuRunner:
 
     def _loops(self, like: Tensor, packed: Packed, *inputs: Tensor | None) -> list[Tensor]:
         remaining = iter(inputs)
-        return [output for loop in self.loops for output in loop(like, list(islice(remaining, loop.arity)), packed)]
+        return [output for loop in self.loops for output in loop(like, packed, *islice(remaining, loop.arity))]
 
 
 def llvm_source(launch: Launch) -> str:

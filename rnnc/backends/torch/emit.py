@@ -29,7 +29,21 @@ _SUPPORT: tuple[str, ...] = (
     "stack",
 )
 _SUPPORT += ("variance", "wide_dtype", "widen")
-_RESERVED = (*_SUPPORT, "torch", "run", "loops", "bundles", "like", "packed", "kept", "sequence", "rows", "t", "length")
+_RESERVED = (
+    *_SUPPORT,
+    "torch",
+    "run",
+    "loops",
+    "bundles",
+    "sweeps",
+    "like",
+    "packed",
+    "kept",
+    "sequence",
+    "rows",
+    "t",
+    "length",
+)
 
 
 def _spelling(node: Node) -> str:
@@ -59,9 +73,9 @@ def function_source(inputs: Sequence[Node], outputs: Sequence[Node], products: s
 
 @lru_cache(maxsize=1024)
 def host_source(launch: Launch, products: str) -> str:
-    """`run(loops, bundles, like, packed, *inputs) -> outputs`.
+    """`run(loops, bundles, sweeps, like, packed, *inputs) -> outputs`.
 
-    `loops(like, packed, *reads and states)` and `bundles` are a backend's.
+    `loops(like, packed, *reads and states)`, `bundles` and `sweeps` are a backend's.
     `products` names the module that `batched`, `matmul` and `outer` come from.
     """
     names = Names(_RESERVED)
@@ -94,7 +108,7 @@ def host_source(launch: Launch, products: str) -> str:
         body.insert(0, "rows = like.shape[:2]")
     return _module(
         *functions,
-        [*wrapped("def run(", ["loops", "bundles", "like", "packed", *parameters], "):"), *indent(body)],
+        [*wrapped("def run(", ["loops", "bundles", "sweeps", "like", "packed", *parameters], "):"), *indent(body)],
         products=products,
     )
 

@@ -19,12 +19,19 @@ Function = Callable[..., Sequence[Tensor]]
 _precision_lock = threading.RLock()
 
 
-def host(launch: Launch, loops: Function, exact: bool, products: str, bundles: Sequence[Function] = ()) -> Function:
+def host(
+    launch: Launch,
+    loops: Function,
+    exact: bool,
+    products: str,
+    bundles: Sequence[Function] = (),
+    sweeps: Sequence[Function] = (),
+) -> Function:
     """Runs what comes before and after the loops with PyTorch, and leaves the loops to `loops`.
 
     `exact` keeps TF32 out of cuBLAS's products, where the user has allowed it for other layers.
     """
-    run = partial(load(host_source(launch, products))["run"], loops, bundles)
+    run = partial(load(host_source(launch, products))["run"], loops, bundles, sweeps)
     return partial(_exactly, run) if exact else run
 
 

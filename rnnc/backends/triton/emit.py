@@ -10,13 +10,15 @@ from rnnc.backends.source import indent, wrapped
 from rnnc.backends.triton.emit_gluon import GluonEmitter
 from rnnc.backends.triton.emit_loop import HELPERS, PREAMBLE, RESERVED, SCALARS, LoopEmitter
 from rnnc.backends.triton.emit_scan import ScanEmitter
+from rnnc.backends.triton.emit_sweep import SweepEmitter
 from rnnc.backends.triton.layout import Layout
 from rnnc.backends.triton.layout_gluon import GluonLayout
 from rnnc.ir.names import Names
 from rnnc.passes.launch import Launch
 from rnnc.passes.plan import Arithmetic, Device, LoopPlan
 from rnnc.passes.plan_registers import plan_registers
-from rnnc.passes.plan_tiles import plan_launch
+from rnnc.passes.plan_tiles import plan_launch, plan_sweep
+from rnnc.passes.sweep_rows import sweep_rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,6 +99,11 @@ def kernel_for(
     return _emit(launch, plans, arithmetic, interpreted)
 
 
+def sweep_kernels(launch: Launch, arithmetic: Arithmetic, interpreted: bool = False) -> list[Kernel]:
+    """Those around the launch's loops. Each serves any batch and length."""
+    return [_emit(own, (plan_sweep(*own.gate_loops),), arithmetic, interpreted) for own in sweep_rows(launch)[1]]
+
+
 @lru_cache(maxsize=1024)
 def _emit(launch: Launch, plans: tuple[LoopPlan, ...], arithmetic: Arithmetic, interpreted: bool) -> Kernel:
     layout_of = GluonLayout if plans[0].in_registers else Layout
@@ -111,7 +118,7 @@ def _emit(launch: Launch, plans: tuple[LoopPlan, ...], arithmetic: Arithmetic, i
     dispatch, start = ["program = tl.program_id(0)"], ""
     for index, (layout, reverse) in enumerate(zip(layouts, launch.reverse, strict=True)):
         kind = GluonEmitter if layout.plan.in_registers else ScanEmitter if layout.plan.scan else LoopEmitter
-        emitter = kind(layout, launch.time_major)
+        emitter = (kind if layout.loop.carries else SweepEmitter)(layout, launch.time_major)
         own = emitter.parameters | ({"scratch": "*u8"} if layout.takes_scratch else {}) | {"tiles": "i32"}
         if (key := (*own, *emitter.body)) not in defined:
             defined[key] = names.fresh(f"{launch.names[index]}_loop")

@@ -15,6 +15,7 @@ from rnnc.passes.bundle_products import Block, Bundle, Job, bundle_products
 from rnnc.passes.launch import Launch
 from rnnc.passes.plan import KB, Arithmetic, ceil_div
 from rnnc.passes.separate_heads import separate_heads
+from rnnc.passes.sweep_rows import sweep_rows
 
 TILES = {"product": (64, 64), "total": (1, 16), "copy": (32, 64)}
 """The rows and columns that a program makes."""
@@ -69,7 +70,9 @@ def bundled(launch: Launch, arithmetic: Arithmetic, frozen: bool = False) -> lis
     """The ways that gain. A call takes the first that has room for its rows, and else leaves all to PyTorch."""
     ways = []
     for sums in (False,) if arithmetic.ieee else (True, False):  # products need the tensor cores
-        programs, bundles = bundle_products((launch if sums else for_cublas(launch)).programs, not frozen, sums)
+        programs, bundles = bundle_products(
+            (sweep_rows(launch)[0] if sums else for_cublas(launch)).programs, not frozen, sums
+        )
         if most := _most_rows(bundles, arithmetic.bytes):
             kernels = [_emit(f"{launch.names[0]}_bundle", bundle, arithmetic) for bundle in bundles]
             ways.append(Bundled(replace(launch, programs=tuple(programs)), kernels, most))
@@ -80,7 +83,9 @@ def bundled(launch: Launch, arithmetic: Arithmetic, frozen: bool = False) -> lis
 
 @lru_cache(maxsize=1024)
 def for_cublas(launch: Launch) -> Launch:
-    return replace(launch, programs=tuple(separate_heads(program, LEAST_HEADED) for program in launch.programs))
+    return replace(
+        launch, programs=tuple(separate_heads(program, LEAST_HEADED) for program in sweep_rows(launch)[0].programs)
+    )
 
 
 def _most_rows(bundles: list[Bundle], size: int) -> float:

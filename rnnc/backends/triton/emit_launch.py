@@ -21,7 +21,7 @@ def launch_source(kernel: Kernel, time_axis: int) -> str:
     """`bind(launch, empty, layouts, tiles, rings)` gives `loops(like, packed, *reads and states)`.
 
     That returns the writes and the final states. `launch` takes the kernel's arguments up to the length.
-    `rings` counts the tiles that each loop has scratch for.
+    `rings` counts the tiles that each loop has scratch for. A sweep needs neither those nor `tiles`.
     """
     numbers = count()
     parameters, body, arguments, results = ([] for _ in range(4))
@@ -47,10 +47,12 @@ def launch_source(kernel: Kernel, time_axis: int) -> str:
             arguments.append(
                 f"like.new_full((rings[{index}] * {layout.plan.heads * layout.tile_bytes},), {fill}, dtype=uint8)"
             )
-        arguments.append(f"tiles[{index}]")
+        arguments.append(f"tiles[{index}]" if source.states else f"-(-batch // {layout.plan.rows})")
         parameters += [*reads, *initial]
         results += [*writes, *final]
     batch, length = ("first", "second") if time_axis else ("second", "first")
+    if not kernel.states:
+        batch, length = "first * second", "1"
     loops = [
         "first, second, *_ = like.shape",
         f"batch = {batch}",

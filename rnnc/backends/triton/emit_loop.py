@@ -167,12 +167,15 @@ class LoopEmitter:
     def _ready(self, node: Node) -> bool:
         return all(arg in self.writer for arg in node.args)
 
-    def _tile(self) -> Iterator[str]:
-        """The whole sequence, for one tile of rows."""
+    def _rows(self) -> Iterator[str]:
         yield f"lane = {self._along(0, self.plan.rows)}"
         yield f"rows = tile.to(tl.int64) * {self.plan.rows} + lane"
         yield "real = rows < batch"
         yield from self._masks()
+
+    def _tile(self) -> Iterator[str]:
+        """The whole sequence, for one tile of rows."""
+        yield from self._rows()
         if self.plan.exchanges:
             yield from self._scratch()
         for carry in self.loop.carries:
@@ -236,6 +239,12 @@ class LoopEmitter:
     def _widened(self, node: Node, loaded: str) -> str:
         return loaded if node.type.boolean else f"{loaded}.to(tl.float32)"
 
+    def _loads(self) -> Iterator[str]:
+        """Where nothing is loaded ahead."""
+        for node in self.nodes:
+            if node.op == "load" and node.type.per_row:
+                yield f"{self.writer.bind(node)} = {self._widened(node, self._load(node, 'at'))}"
+
     def _take(self, writer: Writer, loads: Iterable[Node]) -> Iterator[str]:
         yield from (f"{writer.bind(node)} = {self._widened(node, self.ahead[node])}" for node in loads)
 
@@ -248,7 +257,7 @@ class LoopEmitter:
         yield from self._slot() if waits else prefetch
         for number, phase in enumerate(self.loop.phases):
             yield ""
-            yield from self.writer.statements(walk((a for node in phase for a in node.args), self.writer.__contains__))
+            yield from self._operands(phase)
             if waits:
                 yield from self._exchange(phase, chain(prefetch if number == 0 else [], self._whatever_is_ready()))
             yield from self._results(phase)
@@ -258,6 +267,9 @@ class LoopEmitter:
         carries = self.loop.carries
         yield f"{', '.join(self.writer[c] for c in carries)} = {', '.join(self.writer[n] for n in carries.values())}"
         yield f"at = {self._advanced()}"
+
+    def _operands(self, phase: list[Node]) -> Iterator[str]:
+        return self.writer.statements(walk((arg for node in phase for arg in node.args), self.writer.__contains__))
 
     def _results(self, phase: list[Node]) -> Iterator[str]:
         for node in phase:

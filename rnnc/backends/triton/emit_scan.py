@@ -35,9 +35,7 @@ class ScanEmitter(LoopEmitter):
         yield "real = lane < last"
         yield from self._masks()
         yield self._position("lane")
-        for node in self.nodes:
-            if node.op == "load" and node.type.per_row:
-                yield f"{self.writer.bind(node)} = {self._widened(node, self._load(node, 'at'))}"
+        yield from self._loads()
         for carry, line in self._lines().items():
             yield from self.writer.statements(walk(line, self.writer.__contains__))
             arguments = ", ".join(self.writer[node] for node in line)

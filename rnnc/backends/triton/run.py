@@ -17,13 +17,14 @@ from rnnc.backends.torch.emit import SUPPORT, loops_source
 from rnnc.backends.torch.run import Function, host, warn_of_fallback
 from rnnc.backends.triton import tf32
 from rnnc.backends.triton.cache import ensure_writable
-from rnnc.backends.triton.emit import Choice, Kernel, kernel_for
+from rnnc.backends.triton.emit import Choice, Kernel, kernel_for, sweep_kernels
 from rnnc.backends.triton.emit_bundle import Bundled, BundleKernel, bundled, for_cublas
 from rnnc.backends.triton.emit_launch import bundle_source, launch_source
 from rnnc.backends.triton.launcher import Launcher, allocator, define, interpreted
 from rnnc.backends.triton.tuning import tuned_rank
 from rnnc.passes.launch import Launch
 from rnnc.passes.plan import KB, Arithmetic, Device
+from rnnc.passes.sweep_rows import sweep_rows
 
 INTERPRETER = Device("Triton's interpreter", 90, 8, 227 * KB)
 """Few processors, because it runs the programs one after another."""
@@ -94,7 +95,7 @@ class _Planned:
 
 @lru_cache(maxsize=1024)
 def _launchers(kernel: Kernel, persistent: bool, device: torch.device) -> defaultdict[int, Launcher]:
-    """By the length's type, the only one that can differ. Batch sizes share them, since each loads its own binary."""
+    """By the type of the length, or of a sweep's rows. Batch sizes share them, since each loads its own binary."""
     return defaultdict(
         lambda: Launcher(define(kernel), kernel.options(persistent), kernel.spare_bytes, kernel.peers or 1)
     )
@@ -105,6 +106,18 @@ def _bundle(kernel: BundleKernel, dtype: str, time_axis: int, device: torch.devi
     bind = load(bundle_source(kernel, dtype, time_axis))["bind"]
     bundle: Function = bind(Launcher(define(kernel), kernel.options(True)), allocator(device))
     return bundle
+
+
+@lru_cache(maxsize=1024)
+def _sweep(kernel: Kernel, device: torch.device) -> Function:
+    launchers, parts = _launchers(kernel, True, device), kernel.programs([1])
+
+    def launch(*arguments: Any) -> None:
+        tiles, rows, _ = arguments[-3:]
+        launchers[rows >> 31](tiles * parts, *arguments, 0, 1, True)
+
+    sweep: Function = load(launch_source(kernel, 1))["bind"](launch, allocator(device), kernel.layouts, [], [])
+    return sweep
 
 
 def can_wait(programs: int, device: Device) -> bool:
@@ -149,6 +162,8 @@ class TritonRunner:
         if way := next((way for way in ways if like.shape[0] * like.shape[1] <= way.most_rows), None):
             work = "the copies" if way.most_rows == inf else "the call is short, so the products"
             lines.append(f"{work} around the loop are bundled into Triton launches")
+        if sweep_rows(self._task.launch)[1]:
+            lines.append("pointwise work and norms around the loop are fused into Triton sweeps")
         return lines
 
     def __call__(self, like: Tensor, packed: Packed, *inputs: Tensor | None) -> Sequence[Tensor]:
@@ -166,10 +181,11 @@ class TritonRunner:
         launch, _, arithmetic, device = self._task
         is_cuda = device.type == "cuda"
         products = tf32.__name__ if is_cuda and arithmetic.dtype == "float32" and not arithmetic.ieee else SUPPORT
-        ways = []
+        ways, sweeps = [], [_sweep(kernel, device) for kernel in sweep_kernels(launch, arithmetic, interpreted())]
         for way in (*bundled(launch, arithmetic, frozen), Bundled(for_cublas(launch), [], inf)):
             bundles = [_bundle(kernel, arithmetic.dtype, launch.time_axis, device) for kernel in way.kernels]
-            ways.append((way.most_rows, host(way.launch, self._loops, is_cuda and arithmetic.ieee, products, bundles)))
+            run = host(way.launch, self._loops, is_cuda and arithmetic.ieee, products, bundles, sweeps)
+            ways.append((way.most_rows, run))
         return ways
 
     def _loops(self, like: Tensor, packed: Packed, *inputs: Tensor | None) -> Sequence[Tensor]:
