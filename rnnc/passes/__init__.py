@@ -29,8 +29,8 @@ class Variant:
     """The inputs and weights that need gradients, by key. None if nothing will be differentiated."""
     traced: bool = False
     """Whether PyTorch may differentiate the forward program's own ops."""
-    one_step: bool = False
-    """Whether calls have a single step, so that no work gains from leaving the loop."""
+    stays: frozenset[str] = frozenset()
+    """Ops that the forward loop keeps, though they could leave it."""
 
 
 def lower(step: Step, variant: Variant, observe: Observer = lambda name, ir: None) -> tuple[Program, Program | None]:
@@ -48,7 +48,7 @@ def lower(step: Step, variant: Variant, observe: Observer = lambda name, ir: Non
         observe("differentiate", derivative)
         derivative = stack_outers(accumulate_totals(derivative))
         backward = hoist(derivative)  # the same pass moves the weight gradients out of this loop
-    forward = hoist(step, variant.one_step)
+    forward = hoist(step, variant.stays)
     observe("hoist", forward)
     if backward:
         observe("hoist_backward", backward)

@@ -7,27 +7,45 @@ A product that does not depend on state goes before the loop, and one that no st
                                         y = h' @ V
 
 Pointwise work stays in the loop even where it could leave: there it costs no launch and no pass over memory.
-So do the sums of a norm, if the loop has an exchange anyway that they can share.
+So do the sums of norms, if they can share exchanges that the loop has anyway.
 """
 
 from collections.abc import Iterable
 from dataclasses import replace
+from math import inf
 
 from rnnc.ir.graph import Node, Rule, dependents, rewrite, spans, walk
 from rnnc.ir.ops import is_collective
 from rnnc.ir.step import Loop, Program, Step, Write
+from rnnc.passes.split_gates import Unplannable, split_gates
+
+SUMS = frozenset(["sum", "variance"])
 
 
-def hoist(step: Step, one_step: bool = False) -> Program:
-    """With `one_step`, only work on weights leaves."""
+def hoist(step: Step, stays: frozenset[str] = frozenset()) -> Program:
+    """The ops in `stays` leave only where they work on weights."""
+    program = _hoist(step, stays)
+    if step.exchanges() and any(node.op in SUMS and node.type.per_row for node in (*program.before, *program.after)):
+        return min(_hoist(step, stays | SUMS), program, key=_waiting)
+    return program
+
+
+def _waiting(program: Program) -> tuple[float, int]:
+    """How often in a step units wait for each other, and then how many do."""
+    try:
+        loop = split_gates(program.loop)
+    except Unplannable:
+        return inf, 0
+    return len(loop.phases), -max(loop.by_heads)
+
+
+def _hoist(step: Step, stays: frozenset[str]) -> Program:
     nodes, recurrent = walk(step.roots), step.recurrent()
     nexts = [state.next for state in step.states]
     feeding = set(walk(nexts))
-    exchanges = step.exchanges()
 
     def can_leave(node: Node) -> bool:
-        is_row_reduction = node.op in ("sum", "variance") and node.type.per_row
-        return is_collective(node) and not (is_row_reduction and exchanges) and not (one_step and node.type.per_row)
+        return is_collective(node) and not (node.op in stays and node.type.per_row)
 
     later = dependents(nodes, lambda node: node in recurrent and can_leave(node) and node not in feeding)
 

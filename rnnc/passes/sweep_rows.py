@@ -15,7 +15,7 @@ from functools import lru_cache
 from rnnc.ir.graph import Graph, Node, Type, rewrite, walk
 from rnnc.ir.ops import is_pointwise
 from rnnc.ir.step import Loop, Program, Write
-from rnnc.passes.hoist import around, rewired
+from rnnc.passes.hoist import SUMS, around, rewired
 from rnnc.passes.launch import Launch
 from rnnc.passes.split_gates import Unplannable, split_gates
 
@@ -54,7 +54,7 @@ class _Sweeper:
         return rewired(source, reads, {k: self.items.get(w) or self._rebuilt(w.value) for k, w in results.items()})
 
     def _is_read(self, node: Node) -> bool:
-        is_row_sum = node.op in ("sum", "variance") and node.type.per_row
+        is_row_sum = node.op in SUMS and node.type.per_row
         is_work = is_pointwise(node) or is_row_sum or node.op in (*_VIEWS, "constant")
         return node in self.written or node.type.is_matrix or not is_work
 

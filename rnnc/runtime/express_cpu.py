@@ -10,6 +10,7 @@ from rnnc.backends.cpu.run import CpuRunner, NativeLoop
 from rnnc.backends.torch.run import evaluate
 from rnnc.ir.step import INPUT, LIVE, OUTPUT, RESET, weight_key
 from rnnc.passes import Variant
+from rnnc.passes.hoist import SUMS
 from rnnc.passes.launch import launches
 from rnnc.passes.split_gates import Unplannable
 from rnnc.runtime.dataflow import Dataflow
@@ -32,15 +33,14 @@ def cpu_express(flow: Dataflow, kind: Kind, frozen: list[Tensor] | None) -> Expr
 
 
 def _runners(stage: Scans, kind: Kind) -> Iterator[CpuRunner]:
-    """The one that other calls use too, and for a single step, one that leaves no product or norm to PyTorch."""
+    """The one that other calls use too, and one that keeps norms in the loop, and for a single step products too."""
     runners = kind.recurrence(stage).forward.runners
     runner, _ = runners.get(kind.backend, kind.precision, torch.empty((1, 1), dtype=torch.float32, device="cpu"))
     if isinstance(runner, CpuRunner):
         yield runner
-    if kind.one_step:
-        variants = [Variant(resets=kind.resets, one_step=True)] * len(stage.scans)
-        with suppress(Unplannable):
-            yield CpuRunner(launches(stage.scans, variants, not stage.time_axis)[0])
+    variant = Variant(kind.masked, kind.resets, stays=SUMS | {"matmul"} if kind.one_step else SUMS)
+    with suppress(Unplannable):
+        yield CpuRunner(launches(stage.scans, [variant] * len(stage.scans), not stage.time_axis)[0])
 
 
 def _is_all_native(runner: CpuRunner, frozen: bool) -> bool:
