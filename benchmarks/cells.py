@@ -1,6 +1,6 @@
 """What the CPU and GPU benchmarks both time: calls in the spec language, with {} for the width."""
 
-_NAMES = ["layer_norm_lstm", "layer_norm_gru", "indrnn", "sru", "min_gru", "min_lstm", "mgu"]
+_NAMES = ["layer_norm_lstm", "layer_norm_gru", "indrnn", "sru", "min_gru", "min_lstm", "mgu", "block"]
 _OPTIONS = ["", ", use_peepholes = true", ", activation = relu", ", recurrent_dropout = 0.2"]
 
 EXTRA_CELLS = [*(f"{name}({{}})" for name in _NAMES), "slstm({}, heads = 4)"]
@@ -13,6 +13,13 @@ cell qrnn(n) {  # its token shift takes a second loop
   c' = sigmoid(f) * c + (1 - sigmoid(f)) * tanh(z)
   before' = x
   output sigmoid(o) * c'
+}
+cell block(n) {  # a gated cell inside a residual block, whose norms and output layer run outside the loop
+  state h: n
+  u = layer_norm(x)
+  z, new = split(linear(u, h, num_units = 2 * n, name = gates))
+  h' = sigmoid(z) * h + (1 - sigmoid(z)) * tanh(new)
+  output x + linear(layer_norm(h', name = norm) * silu(linear(u, name = gate)), name = out)
 }
 cell rg_lru(n, heads) {  # De et al., "Griffin": its gates have heads, and see only the input
   state h: n

@@ -23,6 +23,13 @@ cell wide(n, hidden) {  # no sum, so programs share out a row
   h' = tanh(linear(silu(linear(x, num_units = hidden, name = up)), h))
   output h'
 }
+cell shared {
+  state h: input
+  normed = rms_norm(x, epsilon = 0.1)
+  gate = linear(x, num_units = 1)
+  h' = tanh(x * sigmoid(gate))
+  output 0.5 * x + sigmoid(normed)
+}
 cell normed(n) {
   state h: n
   h' = tanh(linear(layer_norm(x), h))
@@ -44,6 +51,11 @@ def count_sweeps(body, **setting):
 @pytest.mark.parametrize("body", ["input 5 block(6, 7)", "input 3 bidirectional { wide(4, 1100) }"])
 def test_values_and_gradients(body, masked, backend):
     assert_matches_float64(backend.compile(spec(body)), 3, 3, 1e-5, masked)
+
+
+def test_a_value_that_is_made_before_the_loop_and_stored_by_it(backend):
+    """In backward, the masked input is."""
+    assert_matches_float64(backend.compile(spec("input 3 shared")), 2, 3, 1e-5)
 
 
 @pytest.mark.gpu

@@ -38,7 +38,7 @@ def sweep_rows(launch: Launch) -> tuple[Launch, list[Launch]]:
 class _Sweeper:
     def __init__(self, program: Program, sweeps: list[Program]) -> None:
         self.source, self.sweeps = program, sweeps
-        self.written = {write.value for write in program.loop.writes}
+        self.written = {write.value for write in program.loop.writes}.difference(program.before)
         self.wide = {write.value for write in program.loop.writes if write.wide}
         self.wide |= {node for key, node in program.inputs.items() if key in program.wide}
         self.items: dict[Write, Node] = {}
@@ -128,6 +128,5 @@ class _Sweeper:
         def stops(node: Node) -> bool:
             return node in swept or node in self.written
 
-        return rewrite([root], root.graph, lambda node, args: swept.get(node, node) if stops(node) else None, stops)[
-            root
-        ]
+        new = rewrite([root], root.graph, lambda node, args: swept.get(node, node) if stops(node) else None, stops)
+        return new[root]
