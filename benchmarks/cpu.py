@@ -19,7 +19,7 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
-from cells import EXTRA_CELLS, HEADED, LSTM_OPTIONS, title
+from cells import BLOCK, EXTRA_CELLS, HEADED, LSTM_OPTIONS, title
 from cpu_peers import CONTENDERS, Row
 
 from rnnc.backends.cpu import machine as machines
@@ -76,6 +76,10 @@ def suites(rng: random.Random) -> dict[str, tuple[list[Row], list[str]]]:
         "cells": (both([Row(call, *LARGE[0]) for call in EXTRA_CELLS]), ["rnnc", "eager loop", "compiled cell"]),
         "heads": (
             both([Row(call, *shape) for call in HEADED for shape in WIDE]),
+            ["rnnc", "eager loop", "compiled cell"],
+        ),
+        "block": (
+            both([Row(BLOCK, *shape) for shape in [(1, 4, 128, 128), LARGE[0]]]),
             ["rnnc", "eager loop", "compiled cell"],
         ),
         "features": (both(features), ["rnnc"]),

@@ -23,7 +23,7 @@ from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 import torch
-from cells import CELLS, EXTRA_CELLS, HEADED, LSTM_OPTIONS, title
+from cells import BLOCK, CELLS, EXTRA_CELLS, HEADED, LSTM_OPTIONS, title
 from matplotlib.figure import Figure
 from torch import nn
 
@@ -90,9 +90,9 @@ def suites(rng: random.Random) -> dict[str, list[Row]]:
             Row("LSTM", 32, 512, extra="rnnc.nn"),
             *(Row(rng.choice([*CALLS]), *shape, rng.choice([*TOLERANCES]), rng.randint(20, 300)) for shape in drawn),
         ],
-        "cells": [Row(call, 32, 512, peer="compiled cell") for call in EXTRA_CELLS],
+        "cells": [Row(call, 32, 512, peer="compiled cell") for call in [*EXTRA_CELLS, BLOCK]],
         "features": [
-            *(Row(call, 32, 512) for call in [*LSTM_OPTIONS, "gru({})", "qrnn({})", *EXTRA_CELLS]),
+            *(Row(call, 32, 512) for call in [*LSTM_OPTIONS, "gru({})", "qrnn({})", *EXTRA_CELLS, BLOCK]),
             *(Row(call, 32, 2048) for call in HEADED),
             *(Row("LSTM", 32, 512, extra=extra) for extra in ("lengths", "reset", "all_states")),
             *(Row("LSTM", 32, width, torch.float32, extra="autocast") for width in (128, 512)),
