@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import assert_matches_float64
+from support import assert_matches_float64, assert_near, exact_copy
 
 import rnnc
 from rnnc.bench.compare import outputs_of, training_call
@@ -29,6 +29,11 @@ cell shared {
   gate = linear(x, num_units = 1)
   h' = tanh(x * sigmoid(gate))
   output 0.5 * x + sigmoid(normed)
+}
+cell averaged {
+  state h: input
+  h' = 0.5 * h + layer_norm(x, name = norm)
+  output h'
 }
 cell normed(n) {
   state h: n
@@ -63,6 +68,11 @@ def test_a_value_that_is_made_before_the_loop_and_stored_by_it(backend):
 def test_in_16_bits(dtype, triton_backend):
     model = triton_backend.compile(spec("input 130 block(6, 7)")).to(dtype)
     assert assert_matches_float64(model, 2, 3, TOLERANCES[dtype]).count("sweeps") == 2
+
+
+def test_a_variance_that_the_loop_reads_may_pass_the_range_of_float16(triton_backend):
+    model, x = triton_backend.compile(spec("input 20 averaged")).half(), 1000 * triton_backend.randn(2, 3, 20).half()
+    assert_near(model(x), exact_copy(model)(x.cpu().double()), TOLERANCES[torch.float16])
 
 
 @pytest.mark.gpu

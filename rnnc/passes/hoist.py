@@ -84,6 +84,7 @@ def _hoist(step: Step, stays: frozenset[str]) -> Program:
     results = {key: new[node] for key, node in step.results.items()}
     writes = tuple(Write(node, node in wide) for node in written)
     wide_reads = frozenset(node for node in reads if node.op == "sequence" and node.attrs[0] in step.wide)
+    wide_reads |= {node for node in reads if node.op in SUMS and node.type.per_row}  # they soon overflow float16
     return around(Loop(tuple(reads), step.states, tuple(body), writes, wide_reads), results, step.wide)
 
 

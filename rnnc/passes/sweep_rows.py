@@ -46,12 +46,15 @@ class _Sweeper:
     def program(self) -> Program:
         source = self.source
         results = {key: Write(node, key in source.wide) for key, node in source.results.items()}
-        for writes in self._rounds([*(Write(read, False) for read in source.loop.reads), *results.values()]):
+        reads = [Write(read, read in source.loop.wide_reads) for read in source.loop.reads]
+        for writes in self._rounds([*reads, *results.values()]):
             self._sweep(writes)
         if not self.items:
             return source
-        reads = map(self._rebuilt, source.loop.reads)
-        return rewired(source, reads, {k: self.items.get(w) or self._rebuilt(w.value) for k, w in results.items()})
+        return rewired(source, map(self._made, reads), {key: self._made(write) for key, write in results.items()})
+
+    def _made(self, wanted: Write) -> Node:
+        return self.items.get(wanted) or self._rebuilt(wanted.value)
 
     def _is_read(self, node: Node) -> bool:
         is_row_sum = node.op in SUMS and node.type.per_row

@@ -29,21 +29,8 @@ _SUPPORT: tuple[str, ...] = (
     "stack",
 )
 _SUPPORT += ("variance", "wide_dtype", "widen")
-_RESERVED = (
-    *_SUPPORT,
-    "torch",
-    "run",
-    "loops",
-    "bundles",
-    "sweeps",
-    "like",
-    "packed",
-    "kept",
-    "sequence",
-    "rows",
-    "t",
-    "length",
-)
+_HOST = ("loops", "bundles", "sweeps", "like", "packed")
+_RESERVED = (*_SUPPORT, *_HOST, "torch", "run", "kept", "sequence", "rows", "t", "length")
 
 
 def _spelling(node: Node) -> str:
@@ -108,7 +95,7 @@ def host_source(launch: Launch, products: str) -> str:
         body.insert(0, "rows = like.shape[:2]")
     return _module(
         *functions,
-        [*wrapped("def run(", ["loops", "bundles", "sweeps", "like", "packed", *parameters], "):"), *indent(body)],
+        [*wrapped("def run(", [*_HOST, *parameters], "):"), *indent(body)],
         products=products,
     )
 
