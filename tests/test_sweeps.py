@@ -35,6 +35,11 @@ cell averaged {
   h' = 0.5 * h + layer_norm(x, name = norm)
   output h'
 }
+cell summed {
+  state h: input
+  h' = x + tanh(linear(h, num_units = input) * 0.001)
+  output rms_norm(h', name = norm)
+}
 cell normed(n) {
   state h: n
   h' = tanh(linear(layer_norm(x), h))
@@ -70,8 +75,10 @@ def test_in_16_bits(dtype, triton_backend):
     assert assert_matches_float64(model, 2, 3, TOLERANCES[dtype]).count("sweeps") == 2
 
 
-def test_a_variance_that_the_loop_reads_may_pass_the_range_of_float16(triton_backend):
-    model, x = triton_backend.compile(spec("input 20 averaged")).half(), 1000 * triton_backend.randn(2, 3, 20).half()
+@pytest.mark.parametrize("cell", ["averaged", "summed"])
+def test_the_sums_of_a_norm_may_pass_the_range_of_float16(cell, backend):
+    model = backend.compile(spec(f"input 20 {cell}")).to(backend.needs(torch.float16))
+    x = 1000 * backend.randn(2, 3, 20).half()
     assert_near(model(x), exact_copy(model)(x.cpu().double()), TOLERANCES[torch.float16])
 
 

@@ -65,6 +65,8 @@ def _hoist(step: Step, stays: frozenset[str]) -> Program:
         return node not in later and (node in recurrent or (is_made_there and not is_read(node)))
 
     wide = {step.results[key] for key in step.wide & step.results.keys()}
+    # A norm's sums, and the squares in them, soon overflow float16.
+    wide |= {node.args[0] for node in later if node.op in SUMS}.difference(step.results.values())
     needed = [node for node in walk(step.results.values(), in_loop) if in_loop(node)]
     views = _views([node for node in needed if node not in wide])
     written = [node for node in needed if node not in views]
@@ -84,7 +86,7 @@ def _hoist(step: Step, stays: frozenset[str]) -> Program:
     results = {key: new[node] for key, node in step.results.items()}
     writes = tuple(Write(node, node in wide) for node in written)
     wide_reads = frozenset(node for node in reads if node.op == "sequence" and node.attrs[0] in step.wide)
-    wide_reads |= {node for node in reads if node.op in SUMS and node.type.per_row}  # they soon overflow float16
+    wide_reads |= {node for node in reads if node.op in SUMS and node.type.per_row}
     return around(Loop(tuple(reads), step.states, tuple(body), writes, wide_reads), results, step.wide)
 
 

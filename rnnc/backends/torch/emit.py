@@ -1,7 +1,7 @@
 """IR as PyTorch source: the work around the loops, which the other backends share, and the loops themselves."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 
 from rnnc.backends.source import Writer, indent, tuple_of, wrapped
@@ -9,6 +9,7 @@ from rnnc.ir.graph import Node, dependents, walk
 from rnnc.ir.names import Names
 from rnnc.ir.ops import OPS
 from rnnc.ir.step import Loop, Program
+from rnnc.passes.hoist import SUMS
 from rnnc.passes.launch import Launch
 
 SUPPORT = "rnnc.backends.torch.support"
@@ -36,6 +37,20 @@ _RESERVED = (*_SUPPORT, *_HOST, "torch", "run", "kept", "sequence", "rows", "t",
 def _spelling(node: Node) -> str:
     spelling = OPS[node.op].torch
     return spelling if isinstance(spelling, str) else spelling(node)
+
+
+def _with_wide_sums(nodes: Sequence[Node]) -> Callable[[Node], str]:
+    """A spelling in which a norm's sums, and the squares in them, cannot overflow float16."""
+    sums = {node for node in nodes if node.op in SUMS and node.type.per_row}
+    wide = sums | {node.args[0] for node in sums if node.args[0].op == "mul"}
+
+    def spelling(node: Node) -> str:
+        if node not in wide:
+            return _spelling(node)
+        place = "{0}" if node.args[0].type.per_row else "{1}"
+        return _spelling(node).replace(place, f"widen({place})")
+
+    return spelling
 
 
 def _module(*functions: Sequence[str], products: str = SUPPORT) -> str:
@@ -75,7 +90,7 @@ def host_source(launch: Launch, products: str) -> str:
         others = [node for node in (*program.before, *program.after) if node not in fixed]
         used = {*roots, *(arg for node in others for arg in node.args)}
         made = [node for node in fixed if node.args and node in used]
-        writer = Writer(names, _spelling, [*program.before, *program.after], [*roots, *made])
+        writer = Writer(names, _with_wide_sums(others), [*program.before, *program.after], [*roots, *made])
         parameters += [writer.bind(node) for node in program.inputs.values()]
         if statements := list(writer.statements(walk(made))):
             function, cut = names.fresh("from_weights"), tuple_of(writer[node] for node in made)

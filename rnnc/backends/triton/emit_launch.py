@@ -36,8 +36,6 @@ def launch_source(kernel: Kernel, time_axis: int) -> str:
             body.append(f"{name} = {_empty('first', 'second', write.value.type.width, dtype=own)}")
         for name, state in zip(final, source.states, strict=True):
             body.append(f"{name} = {_empty('batch', state.value.type.width, dtype=dtype)}")
-        sums = [name for name, read in zip(reads, source.reads, strict=True) if read.args and read in source.wide_reads]
-        body += [f"{name} = cast({name}, float32)" for name in sums]  # PyTorch may have made them
         arguments += [*(f"aligned({reads[n]})" for n in layout.vectors), *_matrices(layout, index, reads)]
         # An absent state is a flag and any pointer, which needs neither a fill nor another compilation.
         arguments += [
