@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import assert_matches_float64, assert_near, leaves
+from support import assert_matches_float64, assert_near, gradients, leaves
 
 import rnnc
 from rnnc.backends.cpu import machine
@@ -52,6 +52,23 @@ def test_pytorch_neither_multiplies_nor_joins(body):
     assert "_FunctionBackward" in names and names.isdisjoint(["mm", "bmm", "cat", "sum", "diag_embed", "diagonal"])
 
 
+@pytest.mark.parametrize("body", ["slstm(64, heads = 2)", "gated(64, 2, 2)"])
+def test_training_never_spreads_heads_into_a_whole_matrix(body):
+    model, x = make(body), torch.randn(2, 3, 64, requires_grad=True)
+    with torch.autograd.profiler.profile() as profile:
+        gradients(model(x), [x, *model.parameters()])
+    assert not {"aten::diag_embed", "aten::diagonal"} & {event.name for event in profile.function_events}
+
+
+def test_backward_copies_no_weights_or_gradients():
+    model = rnnc.compile("model M { input 256 gru(256, reset_after = true) }")
+    y = model(x := torch.randn(2, 3, 256, requires_grad=True))[0]
+    with torch.autograd.profiler.profile() as profile:
+        torch.autograd.grad(y, [x, *model.parameters()], torch.ones_like(y))
+    names = {event.name for event in profile.function_events}
+    assert "_FunctionBackward" in names and names.isdisjoint(["aten::cat", "aten::copy_"])
+
+
 def whole(tensor, matrix):
     return Block(tensor, 0, (matrix.shape[-1], 1))
 
@@ -79,6 +96,14 @@ def test_products_and_totals(rows, depth, columns, count, threads):
     assert_near(run(outer, Type((columns, depth)), x, g, target=whole(0, w.t()).transposed), want.t(), 1e-6)
     total = Job("total", 1, columns, (Term((whole(0, g),), "rows"),))
     assert_near(run(total, Type((columns,)), g), g.double().sum((0, 1)), 1e-6)
+
+
+@pytest.mark.skipif("+avx2" not in machine.host().features, reason="needs AVX2")
+@pytest.mark.parametrize("lanes, registers", [(8, 16), (4, 32)])
+def test_products_with_other_vector_widths(lanes, registers, threads, monkeypatch):
+    forced = machine.Machine("AVX2", "x86_64-unknown-linux-gnu", "haswell", "+avx2,+fma", lanes, registers)
+    monkeypatch.setattr(machine, "host", lambda: forced)
+    test_products_and_totals(130, 270, 150, 2, threads)
 
 
 @pytest.mark.parametrize("rows, count", [(2, 1), (2, 3), (30, 1), (30, 3)])
