@@ -139,6 +139,7 @@ OPS = {op.name: op for op in _TABLE}
 
 LEAVES = ("sequence", "state", "weight")
 """What the caller supplies. These, `constant`, `final` (a state after the loop) and `noisy` are not in OPS."""
+SUMS = frozenset(["sum", "variance"])
 
 
 def is_pointwise(node: Node) -> bool:
@@ -147,6 +148,10 @@ def is_pointwise(node: Node) -> bool:
 
 def is_collective(node: Node) -> bool:
     return node.op in OPS and OPS[node.op].collective
+
+
+def is_row_sum(node: Node) -> bool:
+    return node.op in SUMS and node.type.per_row
 
 
 def fold(root: Node) -> float:

@@ -127,3 +127,9 @@ class Program:
         leaves = [node for node in (*self.before, *self.after) if node.op in ("sequence", "weight")]
         leaves.sort(key=lambda leaf: leaf.serial)
         return {leaf.attrs[0]: leaf for leaf in (*leaves, *(state.value for state in self.loop.states))}
+
+    @cached_property
+    def wide_values(self) -> set[Node]:
+        """The inputs and the loop's writes that are float32 in a 16-bit model."""
+        inputs = {node for key, node in self.inputs.items() if key in self.wide}
+        return inputs | {write.value for write in self.loop.writes if write.wide}

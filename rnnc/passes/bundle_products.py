@@ -122,8 +122,6 @@ class _Bundler:
         self.source, self.copies, self.sums, self.bundles = program, copies, sums, bundles
         self.reads, self.results = list(program.loop.reads), dict(program.results)
         self.written = {write.value for write in program.loop.writes}
-        self.wide = {write.value for write in program.loop.writes if write.wide}
-        self.wide |= {node for key, node in program.inputs.items() if key in program.wide}
 
     def program(self) -> Program:
         while targets := self._ready(self.reads, {}):
@@ -193,7 +191,7 @@ class _Bundler:
             return node.op in ("matmul", "matmul_heads", "outer", "outers", "outer_heads", "item")
 
         sources = walk([node], lambda node: node in self.written or is_product(node))
-        return Value(node.name, node.type, not self.wide.isdisjoint(sources))
+        return Value(node.name, node.type, not self.source.wide_values.isdisjoint(sources))
 
     def _pieces(self, whole: _Piece) -> Iterator[_Piece]:
         """Follow a block back through slices, joins and transposes."""

@@ -15,17 +15,15 @@ from dataclasses import replace
 from math import inf
 
 from rnnc.ir.graph import Node, Rule, dependents, rewrite, spans, walk
-from rnnc.ir.ops import is_collective
+from rnnc.ir.ops import SUMS, is_collective, is_row_sum
 from rnnc.ir.step import Loop, Program, Step, Write
 from rnnc.passes.split_gates import Unplannable, split_gates
-
-SUMS = frozenset(["sum", "variance"])
 
 
 def hoist(step: Step, stays: frozenset[str] = frozenset()) -> Program:
     """The ops in `stays` leave only where they work on weights."""
     program = _hoist(step, stays)
-    if step.exchanges() and any(node.op in SUMS and node.type.per_row for node in (*program.before, *program.after)):
+    if step.exchanges() and any(map(is_row_sum, (*program.before, *program.after))):
         return min(_hoist(step, stays | SUMS), program, key=_waiting)
     return program
 
@@ -86,7 +84,7 @@ def _hoist(step: Step, stays: frozenset[str]) -> Program:
     results = {key: new[node] for key, node in step.results.items()}
     writes = tuple(Write(node, node in wide) for node in written)
     wide_reads = frozenset(node for node in reads if node.op == "sequence" and node.attrs[0] in step.wide)
-    wide_reads |= {node for node in reads if node.op in SUMS and node.type.per_row}
+    wide_reads |= frozenset(filter(is_row_sum, reads))
     return around(Loop(tuple(reads), step.states, tuple(body), writes, wide_reads), results, step.wide)
 
 

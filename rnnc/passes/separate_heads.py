@@ -15,7 +15,7 @@ from rnnc.passes.hoist import rewritten_around
 from rnnc.passes.stack_outers import restack_outers
 
 
-def separate_heads(program: Program, least_size: int = 0) -> Program:
+def separate_heads(program: Program, least_size: int) -> Program:
     """For block-diagonal matrices of `least_size` and more, zeros included."""
     return restack_outers(rewritten_around(program, by_heads([*program.before, *program.after], least_size)))
 

@@ -13,9 +13,9 @@ from dataclasses import replace
 from functools import lru_cache
 
 from rnnc.ir.graph import Graph, Node, Type, rewrite, walk
-from rnnc.ir.ops import is_pointwise
+from rnnc.ir.ops import is_pointwise, is_row_sum
 from rnnc.ir.step import Loop, Program, Write
-from rnnc.passes.hoist import SUMS, around, rewired
+from rnnc.passes.hoist import around, rewired
 from rnnc.passes.launch import Launch
 from rnnc.passes.split_gates import Unplannable, split_gates
 
@@ -39,8 +39,6 @@ class _Sweeper:
     def __init__(self, program: Program, sweeps: list[Program]) -> None:
         self.source, self.sweeps = program, sweeps
         self.written = {write.value for write in program.loop.writes}.difference(program.before)
-        self.wide = {write.value for write in program.loop.writes if write.wide}
-        self.wide |= {node for key, node in program.inputs.items() if key in program.wide}
         self.items: dict[Write, Node] = {}
 
     def program(self) -> Program:
@@ -57,8 +55,7 @@ class _Sweeper:
         return self.items.get(wanted) or self._rebuilt(wanted.value)
 
     def _is_read(self, node: Node) -> bool:
-        is_row_sum = node.op in SUMS and node.type.per_row
-        is_work = is_pointwise(node) or is_row_sum or node.op in (*_VIEWS, "constant")
+        is_work = is_pointwise(node) or is_row_sum(node) or node.op in (*_VIEWS, "constant")
         return node in self.written or node.type.is_matrix or not is_work
 
     def _is_computed(self, node: Node) -> bool:
@@ -67,9 +64,11 @@ class _Sweeper:
     def _stored(self, wanted: Write) -> Iterator[Write]:
         """What sweeps have to store for it. A cut or join of anything else is left to the host, which may need none."""
         node = wanted.value
+        if not node.type.per_row or self._is_read(node):
+            return
         if self._is_computed(node) or (node.op == "concat" and all(map(self._is_computed, node.args))):
-            yield from [wanted] * (node not in self.written)
-        elif node.type.per_row and not self._is_read(node):
+            yield wanted
+        else:
             for part in node.args:
                 yield from self._stored(Write(part, False))
 
@@ -114,7 +113,7 @@ class _Sweeper:
             (),
             tuple(new[node] for node in nodes if node not in keys),
             tuple(Write(new[write.value], write.wide) for write in writes),
-            frozenset(new[node] for node in reads if node in self.wide),
+            frozenset(new[node] for node in reads if node in self.source.wide_values),
         )
         try:
             gates = split_gates(loop)

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from rnnc.backends.cpu.run import CpuRunner, NativeLoop
 from rnnc.backends.torch.run import evaluate
+from rnnc.ir.ops import SUMS
 from rnnc.ir.step import INPUT, LIVE, OUTPUT, RESET, weight_key
 from rnnc.passes import Variant
-from rnnc.passes.hoist import SUMS
 from rnnc.passes.launch import launches
 from rnnc.passes.split_gates import Unplannable
 from rnnc.runtime.dataflow import Dataflow

@@ -7,9 +7,8 @@ from functools import lru_cache
 from rnnc.backends.source import Writer, indent, tuple_of, wrapped
 from rnnc.ir.graph import Node, dependents, walk
 from rnnc.ir.names import Names
-from rnnc.ir.ops import OPS
+from rnnc.ir.ops import OPS, is_row_sum
 from rnnc.ir.step import Loop, Program
-from rnnc.passes.hoist import SUMS
 from rnnc.passes.launch import Launch
 
 SUPPORT = "rnnc.backends.torch.support"
@@ -41,7 +40,7 @@ def _spelling(node: Node) -> str:
 
 def _with_wide_sums(nodes: Sequence[Node]) -> Callable[[Node], str]:
     """A spelling in which a norm's sums, and the squares in them, cannot overflow float16."""
-    sums = {node for node in nodes if node.op in SUMS and node.type.per_row}
+    sums = set(filter(is_row_sum, nodes))
     wide = sums | {node.args[0] for node in sums if node.args[0].op == "mul"}
 
     def spelling(node: Node) -> str:
